@@ -1,0 +1,101 @@
+"""The one place that reads environment variables: DJL's, SageMaker's and TGI's."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lorahost.errors import SettingsError
+
+_EMPTY_ON_SAGEMAKER = "__MAEVE_EMPTY_STRING_PLACEHOLDER__"
+
+# TGI's variable -> our key. Each is also a flag, in lower case with hyphens. Later entries win.
+TGI_VARIABLES = {
+    "MODEL_ID": "model_id",
+    "REVISION": "revision",
+    "HF_MODEL_REVISION": "revision",
+    "NUM_SHARD": "tensor_parallel_degree",
+    "QUANTIZE": "quantize",
+    "HF_MODEL_QUANTIZE": "quantize",
+    "DTYPE": "dtype",
+    "TRUST_REMOTE_CODE": "trust_remote_code",
+    "MAX_INPUT_TOKENS": "max_input_tokens",
+    "MAX_INPUT_LENGTH": "max_input_tokens",
+    "MAX_TOTAL_TOKENS": "max_model_len",
+    "MAX_CONCURRENT_REQUESTS": "job_queue_size",
+    "MAX_STOP_SEQUENCES": "max_stop_sequences",
+    "MAX_BEST_OF": "max_best_of",
+    "MAX_BATCH_SIZE": "max_rolling_batch_size",
+    "MAX_BATCH_PREFILL_TOKENS": "max_num_batched_tokens",
+    "CUDA_MEMORY_FRACTION": "gpu_memory_utilization",
+    "LORA_ADAPTERS": "lora_adapters",
+}
+# Too common as names to prove that a deployment was written for TGI.
+_GENERIC = {"REVISION", "DTYPE", "TRUST_REMOTE_CODE", "MAX_BATCH_SIZE"}
+_FALLBACKS = {
+    "SM_NUM_GPUS": "tensor_parallel_degree",
+    "HF_MODEL_ID": "model_id",
+    "HF_REVISION": "revision",
+    "HF_MODEL_TRUST_REMOTE_CODE": "trust_remote_code",
+    "HUGGING_FACE_HUB_TOKEN": "hf_token",
+    "HF_TOKEN": "hf_token",
+    "TENSOR_PARALLEL_DEGREE": "tensor_parallel_degree",
+    "PIPELINE_PARALLEL_DEGREE": "pipeline_parallel_degree",
+    "SM_FAST_MODEL_LOADER_S3_URI": "chunks_uri",
+    "API_KEY": "api_key",
+    "LORAHOST_CACHE_DIR": "cache_dir",
+    "LORAHOST_HOST": "host",
+    "PORT": "port",
+}
+_OVERRIDES = {
+    "SAGEMAKER_BIND_TO_PORT": "port",
+    "SAGEMAKER_STARTUP_TIMEOUT": "model_loading_timeout",
+    "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS": "predict_timeout",
+    "SAGEMAKER_MAX_PAYLOAD_IN_MB": "max_request_size",
+    "SAGEMAKER_MAX_REQUEST_SIZE": "max_request_size",
+}
+
+
+class Given(NamedTuple):
+    value: str
+    origin: str
+
+
+@dataclass
+class Environment:
+    """Variables by precedence: fallbacks, then options, then the file, then overrides."""
+
+    fallbacks: dict[str, Given] = field(default_factory=dict)
+    options: dict[str, Given] = field(default_factory=dict)
+    overrides: dict[str, Given] = field(default_factory=dict)
+    tgi_origin: str | None = None
+    on_sagemaker: bool = False
+
+
+def variable(name: str) -> str | None:
+    return os.environ.get(name) or None
+
+
+def read_environment(variables: Mapping[str, str] | None = None) -> Environment:
+    present = {
+        name: value.strip()
+        for name, value in (os.environ if variables is None else variables).items()
+        if value.strip() not in ("", _EMPTY_ON_SAGEMAKER)
+    }
+    if "MAX_INPUT_TOKENS" in present and "MAX_INPUT_LENGTH" in present:
+        raise SettingsError("MAX_INPUT_LENGTH is the old name of MAX_INPUT_TOKENS: set only one of them.")
+    found = Environment(on_sagemaker=any(name.startswith("SAGEMAKER_") for name in present))
+    for name, key in (TGI_VARIABLES | _FALLBACKS).items():
+        if name in present:
+            found.fallbacks[key] = Given(present[name], name)
+            if name in TGI_VARIABLES and name not in _GENERIC:
+                found.tgi_origin = name
+    for prefix in ("SERVING_", "OPTION_"):
+        for name, value in present.items():
+            if name.startswith(prefix):
+                found.options[name.removeprefix(prefix).lower()] = Given(value, name)
+    for name, key in _OVERRIDES.items():
+        if name in present:
+            unit = "MiB" if name.endswith("_MB") else ""
+            found.overrides[key] = Given(present[name] + unit, name)
+    return found

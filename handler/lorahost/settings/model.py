@@ -1,0 +1,175 @@
+"""The settings that lorahost itself acts on. docs/settings.md describes each."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+FAST_LOADER = "sagemaker_fast_model_loader"
+LARGEST_RANK = 512
+
+Feature = Literal["dora", "ia3", "bias", "norms", "tokens", "vocabulary"]
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+
+_DTYPE_NAMES = {
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+}
+
+
+class NamedSource(NamedTuple):
+    name: str
+    src: str
+
+
+def split_list(text: str) -> list[str]:
+    """Items separated by commas, also when written as a JSON or Python list."""
+    items = (item.strip().strip("\"'") for item in text.strip().strip("[]").split(","))
+    return [item for item in items if item]
+
+
+def dtype_name(value: object) -> object:
+    return _DTYPE_NAMES.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+
+def _lowered(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return split_list(value) if isinstance(value, str) else value
+
+
+Lowered = BeforeValidator(_lowered)
+Listed = BeforeValidator(_listed)
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    folder: Path
+    engine_options: dict[str, str] = {}
+
+    model_id: str | None = None
+    revision: str | None = None
+    served_model_name: str = "lmi"
+    load_format: Annotated[str, Lowered] = "auto"
+    chunks_uri: str | None = None
+    dtype: Annotated[Dtype, BeforeValidator(dtype_name)] = "auto"
+    quantize: Annotated[str | None, Lowered] = None
+    tensor_parallel_degree: Annotated[PositiveInt | Literal["max"] | None, Lowered] = None
+    pipeline_parallel_degree: PositiveInt | None = None
+    max_rolling_batch_size: PositiveInt | None = None
+    trust_remote_code: bool = False
+    model_loading_timeout: Seconds = 1200
+    env: dict[str, SecretStr] = {}
+    hf_token: SecretStr | None = None
+    cache_dir: Path | None = None
+
+    enable_lora: bool | None = None
+    max_loras: PositiveInt = 4
+    max_cpu_loras: PositiveInt | None = None
+    max_lora_rank: Annotated[int, Field(ge=1, le=LARGEST_RANK)] | None = None
+    lora_target_modules: Annotated[tuple[str, ...] | None, Listed] = None
+    lora_adapters: tuple[NamedSource, ...] = ()
+    adapter_features: frozenset[Feature] | None = None
+    max_vocabulary_adapters: PositiveInt = 1
+    max_added_tokens: NonNegativeInt | None = None
+    adapter_store: str | None = None
+    adapter_registry: str | None = None
+    adapter_refresh_interval: Seconds = 5
+    adapter_sources: Annotated[tuple[str, ...] | None, Listed] = None
+    adapter_cache_size: Size = ByteSize(20 * 2**30)
+    max_adapter_size: Size = ByteSize(8 * 2**30)
+    trust_adapter_code: bool = False
+
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] = 8080
+    output_formatter: Annotated[Literal["json", "jsonlines", "sse"], Lowered] = "json"
+    tgi_compat: bool = False
+    max_input_tokens: PositiveInt | None = None
+    max_stop_sequences: PositiveInt = 32
+    max_choices: PositiveInt = 128
+    max_best_of: PositiveInt = 2
+    max_request_size: Size = ByteSize(64 * 2**20)
+    job_queue_size: PositiveInt = 1000
+    max_requests_per_adapter: PositiveInt | None = None
+    predict_timeout: Seconds = 240
+    api_key: SecretStr | None = None
+    admin_key: SecretStr | None = None
+    log_format: Annotated[Literal["text", "json"], Lowered] = "text"
+    on_sagemaker: bool = False
+
+    @property
+    def model_source(self) -> str:
+        """Where the weights are. A relative folder is looked for inside the model folder first."""
+        if self.model_id is None:
+            return str(self.folder)
+        inside = self.folder / self.model_id
+        return str(inside) if "://" not in self.model_id and inside.is_dir() else self.model_id
+
+    @property
+    def host_slots(self) -> int:
+        return self.max_cpu_loras or 4 * self.max_loras
+
+    @field_validator("adapter_features", mode="before")
+    @classmethod
+    def _features(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        names = split_list(value.lower())
+        return FEATURES if names == ["all"] else [] if names == ["none"] else names
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _variables(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        pairs = [item.partition("=") for item in split_list(value)]
+        if not all(name.strip() and equals for name, equals, _ in pairs) or "\0" in value:
+            raise ValueError("write it as NAME=value,OTHER=value")
+        return {name.strip(): text.strip() for name, _, text in pairs}
+
+    @field_validator("lora_adapters", mode="before")
+    @classmethod
+    def _named_sources(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        sources = []
+        for item in split_list(value):
+            if item.count("=") > 1 or item.count("@") > 1:
+                raise ValueError(f"{item!r} must be written id[=path][@revision]")
+            rest, at, revision = item.partition("@")
+            name, _, path = (part.strip() for part in rest.partition("="))
+            sources.append(NamedSource(name, path or f"{name}{at}{revision.strip()}"))
+        return sources
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.host_slots < self.max_loras:
+            raise ValueError(
+                f"option.max_cpu_loras={self.max_cpu_loras} must be at least "
+                f"option.max_loras={self.max_loras}"
+            )
+        if self.enable_lora is False:
+            for key in ("lora_adapters", "adapter_store", "adapter_registry"):
+                if getattr(self, key):
+                    raise ValueError(f"option.{key} needs adapters: remove option.enable_lora=false")
+        return self
