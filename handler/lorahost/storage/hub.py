@@ -1,0 +1,83 @@
+"""A repository on the Hugging Face Hub, or its cached copy when the hub cannot be reached."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+
+from lorahost.errors import MissingFile, StorageError, StorageUnavailable
+from lorahost.storage.base import Entry, Source, disk_errors, is_safe_name
+from lorahost.storage.folder import FolderStore
+
+_TIMEOUT_SECONDS = 20
+
+
+class HubRepository(Source):
+    def __init__(self, repository: str, revision: str | None = None) -> None:
+        self.repository = repository
+        self.revision = revision
+        self.label = f"{repository}@{revision}" if revision else repository
+
+    def entries(self, depth: int) -> Iterator[Entry]:
+        return (entry for entry in self._listing if entry.name.count("/") <= depth)
+
+    def download(self, entry: Entry, target: Path) -> None:
+        cached = self.local_file(entry)
+        with disk_errors(f"The local copy of {entry.name}"):
+            shutil.copyfile(cached, target)
+
+    def local_file(self, entry: Entry) -> Path:
+        with self._errors():
+            return Path(hf_hub_download(self.repository, entry.name, revision=entry.version))
+
+    @cached_property
+    def _listing(self) -> list[Entry]:
+        """Each entry's version is the commit, so that all files come from one."""
+        try:
+            with self._errors():
+                info = HfApi().model_info(
+                    self.repository, revision=self.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+                )
+        except StorageUnavailable as unreachable:
+            try:
+                cached = snapshot_download(self.repository, revision=self.revision, local_files_only=True)
+            except errors.LocalEntryNotFoundError:
+                raise unreachable from None
+            return [
+                entry._replace(version=Path(cached).name) for entry in FolderStore(Path(cached)).entries(3)
+            ]
+        files = [file for file in info.siblings or () if is_safe_name(file.rfilename)]
+        return [Entry(file.rfilename, file.size or 0, info.sha or "main") for file in files]
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise StorageError(
+                f"{self.label} is gated on the Hugging Face Hub. Accept its terms and set HF_TOKEN."
+            ) from None
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+            raise self._absent() from None
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code in (401, 403, 404):
+                raise self._absent() from None
+            raise self._unreachable(error) from None
+        except (httpx2.HTTPError, OSError) as error:
+            raise self._unreachable(error) from None
+
+    def _absent(self) -> MissingFile:
+        return MissingFile(
+            f"{self.label} is neither a folder nor a repository on the Hugging Face Hub. Check the "
+            "spelling; a private repository needs HF_TOKEN."
+        )
+
+    def _unreachable(self, error: Exception) -> StorageUnavailable:
+        return StorageUnavailable(
+            f"{self.label} is not a folder, and fetching it from the Hugging Face Hub failed "
+            f"({type(error).__name__}). Without a network, use a folder or an s3:// prefix."
+        )

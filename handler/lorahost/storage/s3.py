@@ -1,0 +1,226 @@
+"""An S3 prefix, through boto3's credential chain and endpoint settings."""
+
+import os
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from http.client import HTTPException
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import boto3
+from boto3.exceptions import S3UploadFailedError
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+
+from lorahost.errors import MissingFile, StorageError, StorageUnavailable, shown
+from lorahost.storage.base import Entry, Store, disk_errors, is_safe_name, safe_name
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+READ_TIMEOUT = 10.0
+ATTEMPTS = 5
+# A read slower than this after the grace period moves to a new connection and goes on where it was.
+SLOWEST_RATE = 2 * 2**20
+GRACE_SECONDS = 2.0
+
+_DOWNLOAD_PIECE = 16 * 2**20
+_clients: dict[int, "S3Client"] = {}
+_client_lock = threading.Lock()
+
+
+def client() -> "S3Client":
+    """One client a process: its connections cannot be shared across a fork."""
+    with _client_lock:
+        if os.getpid() not in _clients:
+            config = Config(
+                max_pool_connections=64,
+                connect_timeout=5,
+                read_timeout=READ_TIMEOUT,
+                retries={"mode": "standard", "total_max_attempts": 3},
+                response_checksum_validation="when_required",
+                request_checksum_calculation="when_required",
+            )
+            _clients[os.getpid()] = boto3.Session().client("s3", config=config)
+        return _clients[os.getpid()]
+
+
+class S3Store(Store):
+    def __init__(self, location: str, label: str | None = None) -> None:
+        self.location = location.rstrip("/")
+        self.label = label or self.location
+        self.bucket, _, prefix = self.location.removeprefix("s3://").partition("/")
+        self.prefix = f"{prefix}/" if prefix else ""
+
+    def child(self, name: str, label: str | None = None) -> "S3Store":
+        return S3Store(f"{self.location}/{safe_name(name)}", label or self.describe(name))
+
+    def entries(self, depth: int) -> Iterator[Entry]:
+        for page in self._pages(delimiter="" if depth else "/"):
+            for item in page.get("Contents", ()):
+                name = item["Key"].removeprefix(self.prefix)
+                if is_safe_name(name) and name.count("/") <= depth:
+                    yield Entry(name, item["Size"], item["ETag"])
+
+    def folders(self) -> list[str]:
+        prefixes = (item["Prefix"] for page in self._pages("/") for item in page.get("CommonPrefixes", ()))
+        return sorted(filter(is_safe_name, (prefix[len(self.prefix) : -1] for prefix in prefixes)))
+
+    def stat(self, name: str) -> Entry | None:
+        try:
+            with self._errors(name):
+                head = client().head_object(**self._object(name))
+        except MissingFile:
+            return None
+        return Entry(name, head["ContentLength"], head["ETag"])
+
+    def download(self, entry: Entry, target: Path) -> None:
+        buffer = memoryview(bytearray(min(entry.size, _DOWNLOAD_PIECE)))
+        with disk_errors(f"The local copy of {entry.name}"), target.open("wb") as file:
+            for offset in range(0, entry.size, len(buffer) or 1):
+                part = buffer[: entry.size - offset]
+                self._read_range(entry.name, [part], offset, entry.version)
+                file.write(part)
+
+    def read_scattered(self, name: str, targets: Sequence[memoryview], offset: int = 0) -> None:
+        self._read_range(name, targets, offset, None)
+
+    def read_if_changed(self, name: str, version: str | None, limit: int) -> tuple[bytes, str] | None:
+        with self._errors(name):
+            try:
+                condition: dict[str, Any] = {"IfNoneMatch": version} if version else {}
+                reply = client().get_object(**self._object(name), **condition)
+            except ClientError as error:
+                if _status(error) == 304:
+                    return None
+                raise
+            with closing(reply["Body"]) as body:
+                if reply["ContentLength"] > limit:
+                    raise self.too_large(name, limit)
+                return body.read(), reply["ETag"]
+
+    def write(self, name: str, data: bytes | memoryview) -> None:
+        with self._errors(name):
+            client().put_object(**self._object(name), Body=bytes(data))
+
+    def write_if(self, name: str, data: bytes, version: str | None) -> str | None:
+        condition: dict[str, Any] = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        with self._errors(name):
+            try:
+                return client().put_object(**self._object(name), Body=data, **condition)["ETag"]
+            except ClientError as error:
+                if _status(error) in (409, 412) or _code(error) == "NoSuchKey":
+                    return None
+                raise
+
+    def upload(self, name: str, file: Path) -> None:
+        with self._errors(name):
+            client().upload_file(str(file), **self._object(name))
+
+    def delete(self, name: str) -> None:
+        with self._errors(name):
+            client().delete_object(**self._object(name))
+
+    def _object(self, name: str) -> dict[str, Any]:
+        return {"Bucket": self.bucket, "Key": self.prefix + safe_name(name)}
+
+    def _pages(self, delimiter: str) -> Iterator[Any]:
+        grouping: dict[str, Any] = {"Delimiter": delimiter} if delimiter else {}
+        with self._errors(""):
+            paginator = client().get_paginator("list_objects_v2")
+            yield from paginator.paginate(Bucket=self.bucket, Prefix=self.prefix, **grouping)
+
+    def _read_range(self, name: str, targets: Sequence[memoryview], offset: int, version: str | None) -> None:
+        unfilled = deque(target for target in targets if target)
+        end = offset + sum(map(len, unfilled))
+        failures = slow_connections = 0
+        while missing := sum(map(len, unfilled)):
+            condition: dict[str, Any] = {"IfMatch": version} if version else {}
+            wanted = f"bytes={end - missing}-{end - 1}"
+            try:
+                with self._errors(name):
+                    reply = client().get_object(**self._object(name), Range=wanted, **condition)
+                    version = reply["ETag"]
+                    with closing(reply["Body"]) as body:
+                        if reply["ContentLength"] != missing:
+                            raise StorageError(f"{self.describe(name)} is cut short.")
+                        _receive(body, unfilled, GRACE_SECONDS * 2**slow_connections)
+                slow_connections += 1
+            except StorageUnavailable:
+                failures += 1
+                if failures == ATTEMPTS:
+                    raise
+                time.sleep(random.uniform(0.05, 0.1) * 2**failures)
+
+    @contextmanager
+    def _errors(self, name: str) -> Iterator[None]:
+        subject = self.describe(name)
+        try:
+            yield
+        except ClientError as error:
+            raise _explain(error, subject) from None
+        except NoCredentialsError:
+            raise StorageError(
+                f"No AWS credentials were found for {subject}. Give the server a role, or set "
+                "AWS_PROFILE or AWS_ACCESS_KEY_ID."
+            ) from None
+        except ParamValidationError:
+            raise StorageError(f"{shown(subject)} is not a valid s3://bucket/prefix.") from None
+        except (BotoCoreError, S3UploadFailedError, HTTPException, OSError) as error:
+            raise StorageUnavailable(
+                f"S3 failed on {subject} ({type(error).__name__}), also when retried. Try again later."
+            ) from None
+
+
+def _receive(body: Any, unfilled: deque[memoryview], grace: float) -> None:
+    """Consumes `unfilled` as bytes arrive, and returns early from a connection that crawls."""
+    # The public read() copies every byte twice and blocks while bytes trickle in. The socket's own
+    # file does neither.
+    response = body._raw_stream._fp
+    started, received = time.monotonic(), 0
+    while unfilled:
+        if time.monotonic() - started > grace + received / SLOWEST_RATE:
+            return
+        count = response.fp.readinto1(unfilled[0])
+        if not count:
+            raise ConnectionResetError
+        received += count
+        unfilled[0] = unfilled[0][count:]
+        if not unfilled[0]:
+            unfilled.popleft()
+    response.close()
+    body._raw_stream.release_conn()
+
+
+def _status(error: ClientError) -> int:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
+def _code(error: ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
+def _explain(error: ClientError, subject: str) -> StorageError:
+    status, code = _status(error), _code(error)
+    if code == "NoSuchBucket":
+        return StorageError(f"The bucket of {subject} does not exist. Check its name.")
+    if status == 404:
+        return MissingFile(f"{subject} does not exist.")
+    if status == 412:
+        return StorageError(f"{subject} changed while it was read. Try again once its upload has finished.")
+    if status == 416:
+        return StorageError(f"{subject} is cut short.")
+    if code in ("ExpiredToken", "TokenRefreshRequired"):
+        return StorageUnavailable(f"The AWS credentials for {subject} have expired. Renew them.")
+    if status in (401, 403):
+        return StorageError(
+            f"S3 denied access to {subject} ({code}). The server's role needs s3:ListBucket and "
+            "s3:GetObject there, and s3:PutObject to write."
+        )
+    if status >= 500 or status == 429 or code == "RequestTimeout":
+        return StorageUnavailable(f"S3 failed on {subject} ({code}), also when retried. Try again later.")
+    return StorageError(f"S3 refused the request for {subject} ({code}).")
