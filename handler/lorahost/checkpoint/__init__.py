@@ -1,0 +1,1 @@
+"""Base models on storage: their config, their layout, and the sharded format."""

@@ -1,0 +1,85 @@
+"""Fetches chunks into shared memory while the server is still importing vLLM.
+
+The memory is an anonymous file: a stop flag, a ready flag for each chunk, then a place for each chunk.
+The loader checks every checksum and falls back to the store, so no race here can corrupt a weight.
+"""
+
+import mmap
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import zip_longest
+
+from lorahost.checkpoint.chunks import CONNECTIONS, for_each
+from lorahost.checkpoint.manifest import Chunk, Manifest
+from lorahost.errors import StorageError
+from lorahost.storage import Store
+
+_NAME = "lorahost-chunks"
+_STOP = 0
+
+
+def create_shared_memory() -> tuple[int, str]:
+    """A descriptor, and the path by which other processes on this machine open it."""
+    descriptor = os.memfd_create(_NAME)
+    return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+class Prefetched:
+    def __init__(self, descriptor: int, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._descriptor = descriptor
+        count = sum(len(rank.checksums) for rank in manifest.ranks)
+        self._first = (count // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+        size = self._first + count * manifest.chunk_size
+        os.ftruncate(descriptor, size)
+        self._memory = mmap.mmap(descriptor, size)
+
+    @classmethod
+    def take_over(cls, path: str, manifest: Manifest) -> "Prefetched | None":
+        """Stops the fetching. None on another node, where that path is not ours."""
+        try:
+            if _NAME not in os.readlink(path):
+                return None
+            prefetched = cls(os.open(path, os.O_RDWR), manifest)
+        except OSError:
+            return None
+        prefetched._memory[_STOP] = 1
+        return prefetched
+
+    def fill(self, store: Store, budget: int) -> None:
+        def fetch(chunk: Chunk) -> None:
+            if self._memory[_STOP]:
+                return
+            start = self._place(chunk)
+            store.read_into(chunk.name, memoryview(self._memory)[start : start + chunk.size])
+            if self._memory[_STOP]:
+                self._free(chunk)
+            else:
+                self._memory[1 + chunk.number] = 1
+
+        by_turns = zip_longest(*map(self._manifest.chunks, self._manifest.ranks))
+        chunks = [chunk for turn in by_turns for chunk in turn if chunk]
+        # The loader meets the same failure, and reports it.
+        with suppress(StorageError):
+            for_each(chunks[: budget // self._manifest.chunk_size], fetch, CONNECTIONS)
+
+    def take(self, chunk: Chunk, targets: Sequence[memoryview]) -> bool:
+        if not self._memory[1 + chunk.number]:
+            return False
+        position = self._place(chunk)
+        for target in targets:
+            position += os.preadv(self._descriptor, [target], position)
+        self._free(chunk)
+        return True
+
+    def close(self) -> None:
+        self._memory.close()
+        os.close(self._descriptor)
+
+    def _place(self, chunk: Chunk) -> int:
+        return self._first + chunk.number * self._manifest.chunk_size
+
+    def _free(self, chunk: Chunk) -> None:
+        self._memory[1 + chunk.number] = 0
+        self._memory.madvise(mmap.MADV_REMOVE, self._place(chunk), self._manifest.chunk_size)
