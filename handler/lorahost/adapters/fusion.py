@@ -1,0 +1,90 @@
+"""Splits or fuses an adapter's projections, to match how the base keeps them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorahost.adapters.base import Base
+from lorahost.adapters.copies import base_parameter
+from lorahost.adapters.draft import Draft, Layer
+from lorahost.adapters.names import FUSED, Place, members
+from lorahost.errors import AdapterRefused, shown
+
+# The fields of a Layer that have an entry for each output.
+_BY_ROW = ("magnitude", "output_scale", "added_bias", "weight", "bias")
+
+
+def match_fusion(draft: Draft, base: Base) -> None:
+    for parent in sorted({name.rpartition(".")[0] for name in draft.layers}):
+        for leaf, parts in FUSED.items():
+            fused = f"{parent}.{leaf}"
+            rows = members(base.layout, fused) or {}
+            if fused in base.layout.modules and rows.keys() & draft.layers.keys():
+                draft.add(_fuse([draft.layers.pop(name, None) for name in rows], fused, rows, base))
+                draft.note("Converted", f"{', '.join(parts)} to this base's fused {leaf}")
+            elif fused not in base.layout.modules and fused in draft.layers:
+                _split(draft.layers.pop(fused), rows, draft, base)
+                draft.note("Converted", f"the fused {leaf} to this base's {', '.join(parts)}")
+
+
+def _split(layer: Layer, rows: dict[str, int], draft: Draft, base: Base) -> None:
+    start = 0
+    for name, size in rows.items():
+        own = slice(start, start + size)
+        piece = draft.add(replace(layer, place=Place(name, base.layout.modules[name])))
+        if layer.pair:
+            piece.pair = (layer.pair[0], layer.pair[1][own])
+        for field in _BY_ROW:
+            if (tensor := getattr(layer, field)) is not None:
+                setattr(piece, field, tensor[own])
+        start += size
+
+
+def _fuse(pieces: list[Layer | None], name: str, rows: dict[str, int], base: Base) -> Layer:
+    present = [piece for piece in pieces if piece]
+    module, sizes = base.layout.modules[name], list(rows.values())
+    layer = Layer(Place(name, module), present[0].path, input_scale=_common_input_scale(pieces, name))
+    if any(piece.pair for piece in present):
+        pairs = [
+            piece.pair if piece and piece.pair else (torch.zeros(0, module.shape[1]), torch.zeros(size, 0))
+            for piece, size in zip(pieces, sizes, strict=True)
+        ]
+        a = torch.cat([a.float() for a, _ in pairs])
+        layer.pair = (a, torch.block_diag(*(b for _, b in pairs)))  # type: ignore[no-untyped-call]
+
+    def original(parameter: str) -> Tensor:
+        return base_parameter(base, name, parameter, "Fusing its separate projections needs")
+
+    # What leaves a row as it is, for the projections that the adapter does not touch.
+    neutral: dict[str, Callable[[], Tensor]] = {
+        "magnitude": lambda: original("weight").float().norm(dim=1),
+        "output_scale": lambda: torch.ones(module.shape[0]),
+        "added_bias": lambda: torch.zeros(module.shape[0]),
+        "weight": lambda: original("weight"),
+        "bias": lambda: original("bias"),
+    }
+    for field in _BY_ROW:
+        tensors: list[Any] = [getattr(piece, field, None) for piece in pieces]
+        if all(tensor is None for tensor in tensors):
+            continue
+        if any(tensor is None for tensor in tensors):
+            rest = neutral[field]().split_with_sizes(sizes)
+            tensors = [filler if own is None else own for own, filler in zip(tensors, rest, strict=True)]
+        setattr(layer, field, torch.cat(tensors))
+    return layer
+
+
+def _common_input_scale(pieces: list[Layer | None], name: str) -> Tensor | None:
+    scaled = [(piece.path, piece.input_scale) for piece in pieces if piece and piece.input_scale is not None]
+    if not scaled:
+        return None
+    path, scale = scaled[0]
+    if len(scaled) < len(pieces) or not all(torch.equal(scale.float(), other.float()) for _, other in scaled):
+        raise AdapterRefused(
+            f"IA3 scales the input of {shown(path)} alone, but in this base it shares {name} with other "
+            "projections. Serve the adapter on the base model that it was trained on."
+        )
+    return scale

@@ -1,0 +1,127 @@
+"""What one server can run, and the verdict on a prepared adapter against it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lorahost.adapters.prepared import CODE_FILE, Prepared
+from lorahost.checkpoint.layout import Layout
+from lorahost.errors import AdapterRefused
+from lorahost.settings import Settings
+from lorahost.settings.model import FEATURES, LARGEST_RANK, Feature
+
+# The only ranks that vLLM's kernels are built for.
+_ENGINE_RANKS = (8, 16, 32, 64, 128, 256, 320, LARGEST_RANK)
+_DEFAULT_RANK = 64
+_DEFAULT_ROWS = 256
+_LARGEST_VALUE = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
+_FEATURE_USES = {
+    "dora": "is a DoRA",
+    "ia3": "is an IA3",
+    "bias": "changes biases",
+    "norms": "replaces norms",
+    "tokens": "adds, removes or retrains tokens",
+    "vocabulary": "replaces the whole embedding or head",
+}
+SHARED_INPUT = "vLLM gives it one input with other projections, so remove it from `feedforward_modules`"
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """The buffers that the engine makes at start-up."""
+
+    rank: int
+    features: frozenset[Feature]
+    # Both how many rows of the embedding an adapter may replace, and how many ids it may add.
+    token_rows: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    layout: Layout
+    reserved: Reservation
+    dtype: str
+    trust_code: bool
+    # `module` or `module:part` -> why no adapter may change it here.
+    unserved: dict[str, str]
+
+    def check(self, adapter: Prepared) -> None:
+        summary = adapter.summary
+        if summary.base != self.layout.fingerprint:
+            raise AdapterRefused("It was prepared for another base model. Update it from its source.")
+        if summary.rank > LARGEST_RANK:
+            raise AdapterRefused(
+                f"Its rank is {summary.rank}, and option.max_lora_rank cannot exceed {LARGEST_RANK}. "
+                "Reduce the rank, or merge the adapter into the base."
+            )
+        if summary.rank > self.reserved.rank:
+            raise AdapterRefused(
+                f"It needs rank {summary.rank} and this server allows {self.reserved.rank}. "
+                f"Set option.max_lora_rank={engine_rank(summary.rank)} and restart."
+            )
+        if missing := [name for name in summary.features if name not in self.reserved.features]:
+            line = ",".join(name for name in FEATURES if name in self.reserved.features or name in missing)
+            uses = " and ".join(_FEATURE_USES[name] for name in missing)
+            raise AdapterRefused(
+                f"It {uses}, which is off here. Set option.adapter_features={line} and restart."
+            )
+        if (rows := _rows_needed(adapter, self.layout)) > self.reserved.token_rows:
+            raise AdapterRefused(
+                f"It adds or retrains {rows} tokens and this server allows {self.reserved.token_rows}. "
+                f"Set option.max_added_tokens={rows} and restart."
+            )
+        if summary.peak > _LARGEST_VALUE[self.dtype]:
+            raise AdapterRefused(
+                f"{summary.peak_tensor} holds {summary.peak:.3g} once scaled, which overflows {self.dtype}. "
+                "Serve with option.dtype=bfloat16, or retrain the adapter."
+            )
+        if CODE_FILE in adapter.files and not self.trust_code:
+            raise AdapterRefused(
+                f"It contains {CODE_FILE}, which would run as code on this server. Remove that file, or set "
+                "option.trust_adapter_code=true."
+            )
+        for key in sorted(adapter.header().tensors):
+            module = key.partition(":")[0]
+            if reason := self.unserved.get(module) or self.unserved.get(key):
+                raise AdapterRefused(f"Its tensors for {module} would go unused: {reason}.")
+
+
+def engine_rank(rank: int) -> int:
+    return next(allowed for allowed in _ENGINE_RANKS if allowed >= min(rank, LARGEST_RANK))
+
+
+def reserve(settings: Settings, layout: Layout, at_start: Iterable[Prepared]) -> Reservation:
+    """Whatever the settings leave open is sized to fit the start-up adapters."""
+    adapters = list(at_start)
+    rank = settings.max_lora_rank or max([_DEFAULT_RANK, *(adapter.summary.rank for adapter in adapters)])
+    features = settings.adapter_features
+    if features is None:
+        features = frozenset(name for adapter in adapters for name in adapter.summary.features)
+    if "vocabulary" in features:
+        features |= {"tokens"}
+    rows = settings.max_added_tokens
+    if rows is None:
+        rows = max([_DEFAULT_ROWS, *(_rows_needed(adapter, layout) for adapter in adapters)])
+    return Reservation(engine_rank(rank), features, rows if "tokens" in features else 0)
+
+
+def unserved_by_settings(settings: Settings, layout: Layout, *, on_cpu: bool) -> dict[str, str]:
+    unserved = {}
+    targets = set(settings.lora_target_modules or ())
+    # vLLM keeps these in one layer, so naming one of them turns all on.
+    for fused, members in _FUSED.items():
+        if targets & {fused, *members}:
+            targets |= {fused, *members}
+    for name, module in layout.modules.items():
+        suffix = name.rpartition(".")[2]
+        if any(suffix in members for members in _FUSED.values()):
+            unserved[f"{name}:input_scale"] = SHARED_INPUT
+        if module.kind == "experts" and on_cpu:
+            unserved[name] = "vLLM has no kernels for LoRA on experts on a CPU; serve it on a GPU"
+        elif targets and module.kind != "norm" and not {name, suffix} & targets:
+            unserved[name] = f"add {suffix} to option.lora_target_modules, or remove that option"
+    return unserved
+
+
+def _rows_needed(adapter: Prepared, layout: Layout) -> int:
+    return max(adapter.summary.replaced_rows, adapter.summary.vocab_size - layout.vocab_size)

@@ -1,0 +1,166 @@
+"""The prepared form: one safetensors file, fitted to a base model and named by its SHA-256.
+
+A tensor is named `<module of the base>:<part>`. With W and c the base's weight and bias:
+
+linear      y = output_scale * (W (x * input_scale) + b a x + c) + bias
+            With `magnitude`: y = magnitude / row_norms(W + b a) * (W x + b a x) + c + bias
+            a [r, in] and b [out, r], with the adapter's scaling multiplied into b.
+embedding   row(t) = W[t] + b a[:, t]; a [r, base vocabulary], b [hidden, r]
+head        logit(t) = W[t] x + b[t] a x; a [r, hidden], b [base vocabulary, r]
+            Both: `rows` [k, hidden] at the ascending `row_ids` [k], or a whole `weight`
+            [the adapter's vocabulary, hidden], are final: no low-rank term is added to them.
+norm        `weight` replaces the base's, in transformers' convention.
+experts     gate_a and up_a [experts, r, hidden], gate_b and up_b [experts, intermediate, r],
+            down_a [experts, r, intermediate], down_b [experts, hidden, r]
+
+Files that travel with the adapter are byte tensors named `:<file name>`. Each float tensor has the
+narrowest type that holds it exactly, so the file does not depend on the engine's type.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lorahost.checkpoint.tensor_files import Header, read_header
+from lorahost.errors import AdapterRefused, StorageError
+from lorahost.settings.model import Feature
+from lorahost.storage.base import disk_errors
+from lorahost.storage.folder import FolderStore
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+CODE_FILE = "model.py"
+
+# module -> part -> tensor
+Parts = dict[str, dict[str, "Tensor"]]
+
+_FEATURE_OF_PART: dict[str, Feature] = {
+    "magnitude": "dora",
+    "input_scale": "ia3",
+    "output_scale": "ia3",
+    "bias": "bias",
+    "rows": "tokens",
+}
+
+
+class Summary(BaseModel):
+    """All that is needed to tell whether a given server can run the adapter."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    base: str
+    rank: int
+    features: tuple[Feature, ...]
+    vocab_size: int
+    replaced_rows: int
+    peak: float
+    peak_tensor: str
+
+
+@dataclass(frozen=True)
+class Prepared:
+    path: Path
+    digest: str
+    size: int
+    summary: Summary
+    files: tuple[str, ...]
+
+    def header(self) -> Header:
+        return read_header(FolderStore(self.path.parent, "the adapter cache"), self.path.name)
+
+    def is_whole(self) -> bool:
+        try:
+            return open_prepared(self.path).digest == self.digest
+        except StorageError:
+            return False
+
+    def read_file(self, name: str) -> bytes:
+        span = self.header().tensors[f":{name}"]
+        with disk_errors("The prepared adapter"), self.path.open("rb") as file:
+            file.seek(span.offset)
+            return file.read(span.size)
+
+
+def write_prepared(
+    path: Path,
+    parts: Parts,
+    *,
+    base: str,
+    base_vocab_size: int,
+    vocab_size: int,
+    files: Mapping[str, bytes],
+) -> Prepared:
+    """`base` is the layout's fingerprint. Empties `parts`, to hold one copy of the adapter at most."""
+    import torch
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    tensors: dict[str, Tensor] = {}
+    features: set[Feature] = {"tokens"} if vocab_size != base_vocab_size else set()
+    rank, rows, peak = 0, 0, (0.0, "")
+    while parts:
+        module, own = parts.popitem()
+        for part, tensor in own.items():
+            key = f"{module}:{part}"
+            tensors[key] = _narrowest(tensor) if tensor.is_floating_point() else tensor.clone()
+            if tensor.is_floating_point():
+                peak = max(peak, (tensor.abs().max().item(), key))
+            if part == "a" or part.endswith("_a"):
+                rank = max(rank, tensor.shape[-2])
+            elif part == "weight":
+                features.add("vocabulary" if tensor.ndim == 2 else "norms")
+            elif part in _FEATURE_OF_PART:
+                features.add(_FEATURE_OF_PART[part])
+                rows = max(rows, len(tensor) if part == "rows" else 0)
+    for name, content in files.items():
+        tensors[f":{name}"] = torch.frombuffer(bytearray(content or b"\n"), dtype=torch.uint8)
+    summary = Summary(
+        base=base,
+        rank=rank,
+        features=tuple(sorted(features)),
+        vocab_size=vocab_size,
+        replaced_rows=rows,
+        peak=peak[0],
+        peak_tensor=peak[1],
+    )
+    with disk_errors("The prepared adapter"):
+        try:
+            save_file(tensors, path, metadata={"lorahost": summary.model_dump_json()})
+        except SafetensorError as error:
+            reason = "No space left on device" if "space" in str(error) else "could not be written"
+            raise OSError(0, reason) from None
+    return open_prepared(path)
+
+
+def open_prepared(path: Path) -> Prepared:
+    with disk_errors("The prepared adapter"), path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        size = file.tell()
+    header = read_header(FolderStore(path.parent, "the adapter cache"), path.name)
+    try:
+        summary = Summary.model_validate_json(header.metadata.get("lorahost", ""))
+    except ValidationError:
+        raise StorageError("The prepared adapter has no readable summary.") from None
+    if summary.format > FORMAT:
+        raise AdapterRefused(f"The adapter is stored in format {summary.format}. Upgrade lorahost.")
+    files = tuple(sorted(key[1:] for key in header.tensors if key.startswith(":")))
+    return Prepared(path, digest, size, summary, files)
+
+
+def _narrowest(tensor: "Tensor") -> "Tensor":
+    import torch
+
+    wide = tensor.float()
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = wide.to(dtype, memory_format=torch.contiguous_format)
+        if torch.equal(narrow.float(), wide):
+            return narrow
+    # A copy, because safetensors refuses tensors that share memory.
+    return wide.clone(memory_format=torch.contiguous_format)

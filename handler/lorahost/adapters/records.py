@@ -1,0 +1,46 @@
+"""What a name stands for."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from lorahost.errors import BadRequest, shown
+
+LONGEST_NAME = 256
+# The `src` of an adapter that was sent as a request's body.
+UPLOAD = "upload"
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Version(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    digest: Digest
+    src: str
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    current: Version
+    previous: Version | None = None
+    preload: bool = True
+    pin: bool = False
+
+    @property
+    def versions(self) -> list[Version]:
+        return [self.current, self.previous] if self.previous else [self.current]
+
+
+def is_name(name: str) -> bool:
+    return 0 < len(name) <= LONGEST_NAME and name.isprintable() and name == name.strip()
+
+
+def checked_name(name: str) -> str:
+    if not is_name(name):
+        raise BadRequest(
+            f"{shown(name)} cannot name an adapter. Use 1 to {LONGEST_NAME} printable characters, with no "
+            "space at either end."
+        )
+    return name
