@@ -1,0 +1,62 @@
+"""vLLM's CPU worker, with its threads set after the fork that made it."""
+
+import ctypes
+import os
+from typing import Any
+
+import torch
+from vllm.distributed import get_pp_group
+from vllm.utils.cpu_resource_utils import get_allowed_cpu_list
+from vllm.utils.torch_utils import available_cpu_count
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from lorahost.engine.cpu_linear import widen_where_slow
+from lorahost.engine.cpu_quantised import dequantise_without_kernel
+from lorahost.engine.plan import current_plan
+
+# With this many cores for a rank, one is left to HTTP and to reading adapters.
+_ENOUGH_TO_SPARE = 4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class CpuWorker(CPUWorker):
+    def __init__(self, vllm_config: Any, local_rank: int, **rest: Any) -> None:
+        plan, ranks = current_plan(), vllm_config.parallel_config.local_world_size
+        if plan and plan.cores:
+            cores = plan.cores[local_rank]
+            threads = len(cores)
+        else:
+            cores, threads = _share_of_cores(local_rank, ranks)
+        os.sched_setaffinity(0, cores)
+        torch.set_num_threads((plan and plan.threads) or threads)
+        if vllm_config.model_config.enforce_eager:
+            widen_where_slow()
+        if vllm_config.quant_config:
+            dequantise_without_kernel()
+        super().__init__(vllm_config, local_rank, **rest)
+
+    def compile_or_warm_up_model(self) -> Any:
+        runner = self.model_runner
+        if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
+            # vLLM makes these only in a warm-up run, which it skips in eager mode.
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                runner.max_num_tokens, runner.dtype, runner.device
+            )
+        # glibc would give each step's activations back to the kernel, and fault them in again.
+        # Only now, so that what loading freed has gone back.
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        return super().compile_or_warm_up_model()
+
+
+def _share_of_cores(rank: int, ranks: int) -> tuple[list[int], int]:
+    """The logical CPUs of this rank, and one thread for each of their cores that the quota allows."""
+    cores: dict[tuple[int, int], list[int]] = {}
+    for cpu in get_allowed_cpu_list():
+        cores.setdefault((cpu.numa_node, cpu.physical_core), []).append(cpu.id)
+    ordered = [cores[key] for key in sorted(cores)]
+    share = ordered[rank * len(ordered) // ranks : (rank + 1) * len(ordered) // ranks] or ordered
+    threads = max(1, min(len(ordered), available_cpu_count()) // ranks)
+    return [cpu for core in share for cpu in core], threads - (threads >= _ENOUGH_TO_SPARE)

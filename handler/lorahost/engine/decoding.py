@@ -1,0 +1,68 @@
+"""From token ids to text, one token at a time, so that a stream's pieces add up to the plain answer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_UNFINISHED = "\ufffd"
+# More than any character's bytes: what is still unfinished by then never will be.
+_MOST_PENDING = 32
+
+
+class Detokenizer:
+    """A token's text depends on the one before it, and a character may span several tokens."""
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        endings = (list(prompt[-count:]) for count in range(1, 9))
+        self._context = next((ids for ids in endings if _UNFINISHED not in self.text_of(ids)), [])
+        self._pending: list[int] = []
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        # The embedding may have more rows than the tokenizer has tokens.
+        pieces = filter(None, self._tokenizer.convert_ids_to_tokens(list(ids)))
+        return str(self._tokenizer.convert_tokens_to_string(list(pieces)))
+
+    def alone(self, token: int) -> str:
+        """As it would read after what has been shown, without becoming part of it."""
+        return self._after_context([token])
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._after_context(self._pending)
+        if not text or (text.endswith(_UNFINISHED) and len(self._pending) < _MOST_PENDING):
+            return ""
+        self._context, self._pending = self._pending, []
+        return text
+
+    def flush(self) -> str:
+        text, self._pending = self._after_context(self._pending), []
+        return text
+
+    def _after_context(self, ids: list[int]) -> str:
+        return self.text_of(self._context + ids)[len(self.text_of(self._context)) :]
+
+
+class StopSequences:
+    """Passes text on up to the first stop sequence. What might be the start of one is held back."""
+
+    def __init__(self, sequences: Sequence[str], *, keep: bool) -> None:
+        self._sequences, self._keep = sequences, keep
+        self._tail = ""
+        self.found = False
+
+    def add(self, text: str, *, last: bool) -> str:
+        window = self._tail + text
+        matches = [(at + len(stop), at) for stop in self._sequences if (at := window.find(stop)) >= 0]
+        self.found = bool(matches)
+        shown_already = len(self._tail) if self._keep else 0
+        if matches:
+            end, start = min(matches)
+            return window[shown_already : end if self._keep else start]
+        earliest = max(0, len(window) - max(map(len, self._sequences), default=0))
+        starts = (at for at in range(earliest, len(window)) if self._may_start(window[at:]))
+        held = len(window) if last else next(starts, len(window))
+        self._tail = window[held:]
+        return text if self._keep else window[:held]
+
+    def _may_start(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._sequences)

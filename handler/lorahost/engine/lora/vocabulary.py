@@ -1,0 +1,186 @@
+"""The embedding and the head: a low-rank term, then the rows or whole matrix that an adapter replaces."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from vllm.lora.utils import from_layer, from_layer_logits_processor
+
+from lorahost.engine.lora.batch import Batch, Parts, Seat
+from lorahost.engine.lora.cpu_punica import Pool
+
+# vLLM's limit for its kernels
+_LARGEST_GPU_VOCABULARY = 258_048
+
+
+class _Arranged(NamedTuple):
+    low_rank: Any
+    replaced: Parts
+
+
+class _Replacements:
+    """For each slot, single rows; and whole matrices, which have slots of their own as they are large."""
+
+    def __init__(self, batch: Batch, hidden: int) -> None:
+        self._batch, buffers = batch, batch.buffers
+        self.size = buffers.vocab_size + buffers.token_rows
+        self.enabled = batch.has("tokens")
+        if self.enabled:
+            count = max(1, buffers.token_rows)
+            self.rows = batch.per_slot("tokens", count, hidden)
+            # Ascending. Unused places name the id after the last, which no token has.
+            self.ids = batch.per_slot("tokens", count, fill=self.size, dtype=torch.long)
+        if batch.has("vocabulary"):
+            self.matrices = batch.reserve("vocabulary", buffers.vocabulary_slots, self.size, hidden)
+            self.matrix_of = batch.per_slot("vocabulary", fill=-1, dtype=torch.long)
+
+    def arrange(self, parts: Parts) -> Parts:
+        floats = {name: self._batch.for_engine(parts[name]) for name in parts.keys() & {"rows", "weight"}}
+        return floats | {name: parts[name].clone() for name in parts.keys() & {"row_ids"}}
+
+    def install(self, seat: Seat, parts: Parts) -> None:
+        if self.enabled:
+            self.ids[seat.slot].fill_(self.size)
+        if "rows" in parts:
+            self.ids[seat.slot, : len(parts["rows"])].copy_(parts["row_ids"], non_blocking=True)
+            self.rows[seat.slot, : len(parts["rows"])].copy_(parts["rows"], non_blocking=True)
+        if self._batch.has("vocabulary"):
+            self.matrix_of[seat.slot] = -1
+        if "weight" in parts and seat.vocabulary_slot is not None:
+            self.matrix_of[seat.slot] = seat.vocabulary_slot
+            self.matrices[seat.vocabulary_slot, : len(parts["weight"])].copy_(parts["weight"], True)
+
+
+class Embedding:
+    def __init__(self, module: Any, batch: Batch) -> None:
+        self._batch = batch
+        self.shapes: list[tuple[int, ...]] = [(module.org_vocab_size, module.embedding_dim)]
+        self.refused: dict[str, str] = {}
+        self._replacements = _Replacements(batch, module.embedding_dim)
+        self._pairs: list[tuple[Tensor, Tensor] | None] = [None] * batch.slots
+        # The module stays in place, as some models also use it as their head.
+        self._inner = copy.copy(module)
+        if not batch.on_cpu:
+            self._inner = from_layer(self._inner, batch.slots, batch.lora_config, [])
+            self._inner.set_mapping(batch.punica)
+        module.forward = self.forward
+
+    def forward(self, ids: Tensor) -> Tensor:
+        batch, replaced = self._batch, self._replacements
+        known = ids.clamp_max(batch.buffers.vocab_size - 1) if replaced.enabled else ids
+        y: Tensor = self._inner.forward(known)
+        if batch.on_cpu:
+            batch.punica.add_lora_rows(y, known, self._pairs)
+        if "tokens" in batch.in_use:
+            slots = batch.token_slots(ids.shape[0])
+            found, place = (replaced.ids[slots] == ids[:, None]).max(1)
+            y = torch.where(found[:, None], replaced.rows[slots, place], y)
+        if "vocabulary" in batch.in_use:
+            matrix = replaced.matrix_of[batch.token_slots(ids.shape[0])]
+            y = torch.where(matrix[:, None] >= 0, replaced.matrices[matrix, ids], y)
+        return y
+
+    def arrange(self, members: list[Parts]) -> _Arranged:
+        (parts,) = members
+        pair = None
+        if "a" in parts:
+            a, b = (self._batch.for_engine(parts[name]) for name in "ab")
+            pair = (a.T.contiguous(), b.T.contiguous()) if self._batch.on_cpu else (a, b)
+        return _Arranged(pair, self._replacements.arrange(parts))
+
+    def install(self, seat: Seat, arranged: _Arranged | None) -> None:
+        pair, replaced = arranged or (None, {})
+        self._replacements.install(seat, replaced)
+        if self._batch.on_cpu:
+            self._pairs[seat.slot] = pair
+        elif pair:
+            self._inner.set_lora(seat.slot, *pair)
+        else:
+            self._inner.reset_lora(seat.slot)
+
+
+class Head:
+    def __init__(self, processor: Any, weights: Any, batch: Batch) -> None:
+        self._batch = batch
+        size, hidden = batch.buffers.vocab_size, weights.embedding_dim
+        self.shapes: list[tuple[int, ...]] = [(size, hidden)]
+        self.refused: dict[str, str] = {}
+        if getattr(weights, "bias", None) is not None:
+            self.refused = dict.fromkeys(("rows", "weight"), "rows of a head with a bias cannot be replaced")
+        self._replacements = _Replacements(batch, hidden)
+        self._pool, self._layer = None, None
+        if batch.on_cpu:
+            self._pool = Pool(batch.slots, batch.lora_config.max_lora_rank, hidden, [size], batch.dtype)
+        elif size > _LARGEST_GPU_VOCABULARY:
+            self.refused["a"] = f"vLLM's kernels take no head of over {_LARGEST_GPU_VOCABULARY:,} tokens"
+        else:
+            self._layer = from_layer_logits_processor(processor, weights, batch.slots, batch.lora_config)
+            self._layer.set_mapping(batch.punica)
+        self._base_logits = (self._layer or processor)._get_logits
+        processor._get_logits = self.logits
+        if self._replacements.enabled:
+            self._limits = batch.per_slot("tokens", 1, fill=size, dtype=torch.long)
+            self._all_ids = torch.arange(self._replacements.size, device=batch.device)
+            self._capped_logits, processor.forward = processor.forward, self.own_tokens_only
+
+    def logits(self, hidden: Tensor, *head: Any) -> Tensor | None:
+        """Before the model caps or scales them. None on ranks that do not gather them."""
+        batch, replaced = self._batch, self._replacements
+        batch.align_head(hidden)
+        y: Tensor | None = self._base_logits(hidden, *head)
+        if y is not None and self._pool:
+            batch.punica.add_lora_logits(y, hidden, self._pool)
+        if y is None:
+            return None
+        if replaced.enabled:
+            y = self._replace_rows(y, hidden)
+        if replaced.enabled or not self._pool or any(self._pool.ranks):
+            # vLLM notices NaN in a request's logits, and would sample from an overflow.
+            y = y.nan_to_num(torch.nan, torch.nan, torch.nan)
+        return y
+
+    def _replace_rows(self, y: Tensor, hidden: Tensor) -> Tensor:
+        batch, replaced = self._batch, self._replacements
+        slots = batch.head_slots(hidden.shape[0])
+        # One column more, where the unused places of `replaced.ids` land.
+        y = nn.functional.pad(y, (0, replaced.size + 1 - y.shape[1]))
+        if "tokens" in batch.in_use:
+            by_slot = (hidden @ replaced.rows.flatten(0, 1).T).view(-1, *replaced.ids.shape)
+            own = by_slot[torch.arange(hidden.shape[0], device=hidden.device), slots]
+            y.scatter_(1, replaced.ids[slots], own.to(y.dtype))
+        y = y[:, :-1]
+        if "vocabulary" in batch.in_use:
+            for index in range(batch.buffers.vocabulary_slots):
+                whole = nn.functional.linear(hidden, replaced.matrices[index])
+                y = torch.where(replaced.matrix_of[slots, None] == index, whole, y)
+        return y
+
+    def own_tokens_only(self, *arguments: Any, **named: Any) -> Tensor | None:
+        """After the cap, which would make minus infinity finite."""
+        y: Tensor | None = self._capped_logits(*arguments, **named)
+        if y is None:
+            return None
+        return y.masked_fill(self._all_ids >= self._limits[self._batch.head_slots(y.shape[0])], -torch.inf)
+
+    def limit(self, slot: int, vocab_size: int) -> None:
+        if self._replacements.enabled:
+            self._limits[slot] = vocab_size
+
+    def arrange(self, members: list[Parts]) -> _Arranged:
+        (parts,) = members
+        pair: Any = None
+        if "a" in parts:
+            a, b = (self._batch.for_engine(parts[name]) for name in "ab")
+            pair = self._pool.pack([a], [b]) if self._pool else (a, b)
+        return _Arranged(pair, self._replacements.arrange(parts))
+
+    def install(self, seat: Seat, arranged: _Arranged | None) -> None:
+        pair, replaced = arranged or (None, {})
+        self._replacements.install(seat, replaced)
+        if self._pool:
+            self._pool.put(seat.slot, pair)
+        elif self._layer and pair:
+            self._layer.set_lora(seat.slot, *pair)
+        elif self._layer:
+            self._layer.reset_lora(seat.slot)
