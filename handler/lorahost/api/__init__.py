@@ -1,0 +1,1 @@
+"""Wire formats and routes. `boundary` is the one place that turns failures into replies."""

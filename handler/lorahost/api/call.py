@@ -1,0 +1,126 @@
+"""One request and its reply, whether they travel over HTTP or through DJL's worker."""
+
+import asyncio
+import json
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from lorahost.errors import BadRequest, HungUp, LorahostError, TooLarge
+
+# Whose codes and error bodies a caller expects.
+Dialect = Literal["djl", "tgi", "openai"]
+Framing = Literal["jsonlines", "sse"]
+
+CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
+_CONTENT_TYPES = {"jsonlines": "application/jsonlines", "sse": "text/event-stream"}
+# How long a caller may neither send nor read.
+STALL_SECONDS = 30.0
+
+
+class Outlet(Protocol):
+    async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None: ...
+
+    async def write(self, data: bytes, *, last: bool) -> None: ...
+
+
+def with_custom_attributes(headers: Mapping[str, str]) -> dict[str, str]:
+    """In lower case. SageMaker drops other headers, so DJL takes each `key=value` in this one as one."""
+    lowered = {name.lower(): value for name, value in headers.items()}
+    pairs = (item.partition("=") for item in lowered.get(CUSTOM_ATTRIBUTES, "").split(";"))
+    return {name.strip().lower(): value.strip() for name, equals, value in pairs if equals} | lowered
+
+
+def encode(value: Any) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="replace")
+
+
+@dataclass
+class Call:
+    route: str
+    dialect: Dialect
+    headers: dict[str, str]
+    # The query's arguments, under those of the path.
+    arguments: dict[str, str]
+    body: AsyncIterator[bytes]
+    outlet: Outlet
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    adapter: str | None = None
+    reply_headers: dict[str, str] = field(default_factory=dict)
+    # None until the reply has begun.
+    status: int | None = None
+    framing: Framing | None = None
+    # What else a stream's last line holds if it fails.
+    failed_stream: dict[str, Any] = field(default_factory=dict)
+    deadline: asyncio.Timeout | None = None
+    # Seconds that the deadline moves on by whenever a stream does.
+    patience: float | None = None
+    ended_by: LorahostError | None = None
+    # Told of each piece of the body that is kept in memory; may refuse it.
+    buffered: Callable[[int], None] = lambda size: None
+
+    def end(self, reason: LorahostError) -> None:
+        """From another task: interrupts the call wherever it is waiting."""
+        if self.deadline and not self.deadline.expired() and not self.ended_by:
+            self.ended_by = reason
+            self.deadline.reschedule(0)
+
+    async def pieces(self, limit: int, option: str) -> AsyncIterator[bytes]:
+        declared, size = self.headers.get("content-length", ""), 0
+        too_large = TooLarge(f"The body is larger than option.{option}={limit} bytes.")
+        if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
+            raise too_large
+        async for piece in self.body:
+            if (size := size + len(piece)) > limit:
+                raise too_large
+            yield piece
+
+    async def read(self, limit: int) -> bytes:
+        if "handler" in self.headers or "handler" in self.arguments:
+            raise BadRequest("A request may not choose its `handler`. Remove that header or attribute.")
+        data = bytearray()
+        async for piece in self.pieces(limit, "max_request_size"):
+            self.buffered(len(piece))
+            data += piece
+        return bytes(data)
+
+    def answered_by(self, versions: list[str]) -> None:
+        self.reply_headers["x-lorahost-adapter-version"] = listed = ",".join(versions)
+        # The only header that reaches a caller through SageMaker, and one of limited length.
+        self.reply_headers[CUSTOM_ATTRIBUTES] = f"adapter-version={listed}"[:1024]
+
+    async def reply(self, value: Any, status: int = 200, content_type: str = "application/json") -> None:
+        data = encode(value)
+        await self._start(status, {"content-type": content_type, "content-length": str(len(data))})
+        await self._write(data, last=True)
+
+    async def emit(self, framing: Framing, value: Any) -> None:
+        """One line of a stream. The reply begins with the first, so that earlier failures get a status."""
+        if self.status is None:
+            self.framing = framing
+            await self._start(200, {"content-type": _CONTENT_TYPES[framing], "cache-control": "no-cache"})
+        line = encode(value).rstrip(b"\n")
+        if framing == "sse":
+            line = b"data: " + line.removeprefix(b"data: ").replace(b"\n", b"\ndata: ") + b"\n"
+        await self._write(line + b"\n", last=False)
+        if self.deadline and self.patience and not self.deadline.expired() and not self.ended_by:
+            self.deadline.reschedule(asyncio.get_running_loop().time() + self.patience)
+
+    async def end_stream(self) -> None:
+        await self._write(b"", last=True)
+
+    async def _start(self, status: int, headers: dict[str, str]) -> None:
+        self.status = status
+        headers = headers | self.reply_headers | {"x-request-id": self.id}
+        await self.outlet.start(status, headers, streamed=self.framing is not None)
+
+    async def _write(self, data: bytes, *, last: bool) -> None:
+        try:
+            async with asyncio.timeout(min(STALL_SECONDS, self.patience or STALL_SECONDS)):
+                await self.outlet.write(data, last=last)
+        except TimeoutError:
+            raise HungUp from None

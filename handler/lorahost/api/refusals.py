@@ -1,0 +1,61 @@
+"""Each failure's status and body, as DJL, TGI and OpenAI give them."""
+
+from typing import Any, NamedTuple
+
+from lorahost import errors
+from lorahost.api.call import Call
+
+
+class Codes(NamedTuple):
+    djl: int
+    tgi: int
+    openai: int
+    # TGI's `error_type`.
+    kind: str
+
+
+def _everywhere(status: int, kind: str) -> Codes:
+    return Codes(status, status, status, kind)
+
+
+_CODES: dict[type, Codes] = {
+    errors.LorahostError: _everywhere(500, "incomplete_generation"),
+    errors.MalformedRequest: Codes(424, 422, 400, "validation"),
+    errors.InvalidRequest: Codes(424, 422, 400, "validation"),
+    errors.AdapterRefused: Codes(424, 422, 400, "validation"),
+    errors.StorageError: Codes(424, 422, 400, "validation"),
+    errors.UnknownAdapter: Codes(424, 422, 404, "validation"),
+    errors.GenerationFailed: _everywhere(424, "generation"),
+    errors.Overloaded: Codes(503, 429, 429, "overloaded"),
+    errors.StorageUnavailable: _everywhere(503, "storage"),
+    errors.ShuttingDown: _everywhere(503, "healthcheck"),
+    errors.BadRequest: _everywhere(400, "validation"),
+    errors.Unauthorized: _everywhere(401, "unauthorized"),
+    errors.Forbidden: _everywhere(403, "forbidden"),
+    errors.NotFound: _everywhere(404, "not_found"),
+    errors.WrongMethod: _everywhere(405, "validation"),
+    errors.Conflict: _everywhere(409, "conflict"),
+    errors.TooLarge: _everywhere(413, "validation"),
+    errors.TimedOut: _everywhere(504, "timeout"),
+    errors.NoRoom: _everywhere(507, "no_room"),
+}
+
+
+async def render(call: Call, error: errors.LorahostError) -> None:
+    codes = next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
+    status, message, name = getattr(codes, call.dialect), str(error), type(error).__name__
+    bodies: dict[str, dict[str, Any]] = {
+        # DJL's handler says `error` and its front end says `message`.
+        "djl": {"code": status, "error": message, "type": name, "message": message},
+        "tgi": {"error": message, "error_type": codes.kind},
+        "openai": {"error": {"message": message, "type": name, "param": None, "code": status}},
+    }
+    if call.status is None:
+        if status in (429, 503):
+            call.reply_headers["retry-after"] = "1"
+        if status == 401:
+            call.reply_headers["www-authenticate"] = "Bearer"
+        await call.reply(bodies[call.dialect], status)
+    elif call.framing:
+        await call.emit(call.framing, call.failed_stream | bodies[call.dialect])
+        await call.end_stream()

@@ -1,0 +1,121 @@
+"""Every HTTP route, and the ASGI side of a call."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from urllib.parse import parse_qsl
+
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from lorahost.api import management, status
+from lorahost.api.boundary import Access, Boundary, Handler
+from lorahost.api.call import STALL_SECONDS, Call, Dialect, with_custom_attributes
+from lorahost.api.inference import inference
+from lorahost.api.runtime import as_sagemaker_would
+from lorahost.api.text_generation import Manner
+from lorahost.errors import HungUp, NotFound, WrongMethod
+from lorahost.service.handler import Service
+
+
+def build_router(boundary: Boundary) -> Router:
+    routes = []
+    djl: Dialect = "tgi" if boundary.service.settings.tgi_compat else "djl"
+
+    def add(methods: str, path: str, handler: Handler, access: Access, dialect: Dialect) -> None:
+        name = path.replace("path_", "").replace(":path", "")
+        routes.append(
+            Route(path, _Endpoint(boundary, name, handler, access, dialect), methods=methods.split())
+        )
+
+    runtime = ("/endpoints/{endpoint}/invocations", "/endpoints/{endpoint}/invocations-response-stream")
+    for path in ("/invocations", "/predictions/{path_model:path}", "/models/{path_model}/invoke", *runtime):
+        add("POST", path, inference(), "inference", djl)
+    add("POST", "/v1/completions", inference("prompt"), "inference", "openai")
+    add("POST", "/v1/chat/completions", inference("messages"), "inference", "openai")
+    for path, streamed in (("/", None), ("/generate", False), ("/generate_stream", True)):
+        manner = Manner(tgi=True, strict=True, in_array=path == "/", streamed=streamed)
+        add("POST", path, inference("inputs", manner), "inference", "tgi")
+
+    add("GET POST", "/ping", status.ping, "probe", djl)
+    add("GET", "/health", status.ping, "probe", "tgi")
+    add("GET", "/", status.ping, "probe", "tgi")
+    add("GET", "/info", status.info, "info", "tgi")
+    add("GET", "/v1/models", status.models, "info", "openai")
+    add("GET", "/metrics", status.metrics, "watch", "djl")
+
+    for root in ("/adapters", "/models/{path_model}/adapters"):
+        add("POST", root, management.register, "admin", "djl")
+        add("GET", root, management.listing, "admin", "djl")
+        add("POST", root + "/{path_name:path}/update", management.update, "admin", "djl")
+        add("POST", root + "/{path_name:path}/rollback", management.rollback, "admin", "djl")
+        add("GET", root + "/{path_name:path}", management.describe, "admin", "djl")
+        add("DELETE", root + "/{path_name:path}", management.unregister, "admin", "djl")
+
+    async def no_route(_service: Service, call: Call) -> None:
+        if any(route.path_regex.match("/" + call.arguments["path_rest"]) for route in routes[:-1]):
+            raise WrongMethod("This route does not take that method. docs/api.md lists the routes.")
+        raise NotFound("There is no such route. docs/api.md lists them.")
+
+    routes.append(Route("/{path_rest:path}", _Endpoint(boundary, "(no route)", no_route, "probe", "djl")))
+    return Router(routes, redirect_slashes=False)
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    boundary: Boundary
+    path: str
+    handler: Handler
+    access: Access
+    dialect: Dialect
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
+        query = parse_qsl(scope["query_string"].decode(errors="replace"), keep_blank_values=True)
+        arguments = {name: value for name, value in query if not name.startswith("path_")} | scope[
+            "path_params"
+        ]
+        received = asyncio.Event()
+        route, body = f"{scope['method']} {self.path}", _body(receive, received)
+        call = Call(route, self.dialect, with_custom_attributes(headers), arguments, body, _HttpOutlet(send))
+        if self.path.startswith("/endpoints/"):
+            as_sagemaker_would(call, event_stream=self.path.endswith("-stream"))
+
+        async def watch() -> None:
+            await received.wait()
+            await receive()
+            call.end(HungUp())
+
+        # A change to an adapter runs to its end, whether or not its caller waits.
+        watching = asyncio.create_task(watch()) if self.access == "inference" else None
+        try:
+            await self.boundary.handle(call, self.handler, self.access)
+        finally:
+            if watching:
+                watching.cancel()
+
+
+async def _body(receive: Receive, received: asyncio.Event) -> AsyncIterator[bytes]:
+    while not received.is_set():
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                message = await receive()
+        except TimeoutError:
+            raise HungUp from None
+        if message["type"] != "http.request":
+            raise HungUp
+        if not message.get("more_body"):
+            received.set()
+        yield message.get("body", b"")
+
+
+@dataclass(frozen=True)
+class _HttpOutlet:
+    send: Send
+
+    async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None:
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self.send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def write(self, data: bytes, *, last: bool) -> None:
+        await self.send({"type": "http.response.body", "body": data, "more_body": not last})

@@ -1,0 +1,144 @@
+"""The entry point for DJL Serving's Python worker in async mode: `option.entryPoint=lorahost.djl`.
+
+`handle`, `register_adapter`, `update_adapter` and `unregister_adapter` are lorahost's whole public Python
+surface. Each takes DJL's `Input`, and passes it to the handler that the HTTP server uses.
+"""
+
+import asyncio
+import atexit
+import importlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lorahost.api.call import Call, with_custom_attributes
+from lorahost.errors import HungUp
+from lorahost.startup.configuration import read_settings
+from lorahost.startup.launch import launch
+from lorahost.text import json_object
+
+if TYPE_CHECKING:
+    from lorahost.api.boundary import Boundary
+
+__all__ = ["handle", "register_adapter", "unregister_adapter", "update_adapter"]
+
+_TRACKING = "request_tracking_id"
+_boundary: "Boundary | None" = None
+_starting = asyncio.Lock()
+
+
+async def handle(inputs: Any) -> Any:
+    """The first call loads the model. Returns an `Output`, a stream of them, or None for an empty input."""
+    boundary = await _started(inputs)
+    if inputs.is_empty():
+        return None
+    from lorahost.api.inference import inference
+    from lorahost.service.tasks import detach
+
+    outlet = _Outlet()
+    call = _call(inputs, "handle", outlet, _items(inputs, "adapter"), inputs.get_as_bytes("data"))
+    call.dialect = "tgi" if boundary.service.settings.tgi_compat else "djl"
+    detach(boundary.handle(call, inference(), "inference"))
+    outputs = _outputs(inputs, outlet)
+    first = await anext(outputs)
+    if not outlet.streamed:
+        return first
+
+    async def stream() -> AsyncGenerator[Any, None]:
+        try:
+            yield first
+            async for output in outputs:
+                yield output
+        finally:
+            call.end(HungUp())
+
+    return stream()
+
+
+async def register_adapter(inputs: Any) -> Any:
+    return await _manage(inputs, "register")
+
+
+async def update_adapter(inputs: Any) -> Any:
+    return await _manage(inputs, "update")
+
+
+async def unregister_adapter(inputs: Any) -> Any:
+    return await _manage(inputs, "unregister")
+
+
+async def _started(inputs: Any) -> "Boundary":
+    global _boundary
+    async with _starting:
+        if _boundary is None:
+            properties = {name: str(value) for name, value in inputs.get_properties().items()}
+            settings = read_settings(Path(properties["model_dir"]), options=properties)
+            # DJL's front end checks keys and owns the port.
+            settings = settings.model_copy(update={"api_key": None, "admin_key": None})
+            with ExitStack() as running:
+                service = await running.enter_context(launch(settings, forking=False)).open()
+                # Before multiprocessing's own exit handler, which would wait for the helper.
+                atexit.register(running.pop_all().close)
+            from lorahost.api.boundary import Boundary
+
+            _boundary = Boundary(service)
+    return _boundary
+
+
+async def _manage(inputs: Any, action: str) -> Any:
+    boundary = await _started(inputs)
+    from lorahost.api import management
+
+    named = {key: value for key in ("name", "src") if (value := inputs.get_property(key))}
+    outlet = _Outlet()
+    call = _call(inputs, f"{action}_adapter", outlet, named | _items(inputs, "preload", "pin"), b"")
+    if alias := inputs.get_property("alias"):
+        call.headers[management.ALIAS] = alias
+    await boundary.handle(call, getattr(management, action), "admin")
+    return await anext(_outputs(inputs, outlet))
+
+
+@dataclass
+class _Outlet:
+    status: int = 200
+    headers: dict[str, str] = field(default_factory=dict)
+    streamed: bool = False
+    pieces: asyncio.Queue[tuple[bytes, bool]] = field(default_factory=asyncio.Queue)
+
+    async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None:
+        self.status, self.streamed = status, streamed
+        self.headers = {name.title(): value for name, value in headers.items() if name != "content-length"}
+
+    async def write(self, data: bytes, *, last: bool) -> None:
+        self.pieces.put_nowait((data, last))
+
+
+def _items(inputs: Any, *keys: str) -> dict[str, str]:
+    return {key: inputs.get_as_string(key) for key in keys if inputs.contains_key(key)}
+
+
+def _call(inputs: Any, route: str, outlet: _Outlet, arguments: dict[str, str], data: bytes) -> Call:
+    async def body() -> AsyncIterator[bytes]:
+        yield bytes(data)
+
+    headers = with_custom_attributes({name: str(value) for name, value in inputs.get_properties().items()})
+    # Here it is how DJL chose this function.
+    headers.pop("handler", None)
+    return Call(route, "djl", headers, arguments, body(), outlet)
+
+
+async def _outputs(inputs: Any, outlet: _Outlet) -> AsyncGenerator[Any, None]:
+    output_class, last = importlib.import_module("djl_python.outputs").Output, False
+    while not last:
+        data, last = await outlet.pieces.get()
+        content = {"data": data.decode(errors="replace"), "last": str(last)}
+        if outlet.status != 200:
+            content |= {"code": str(outlet.status), "error": str(json_object(data)["error"])}
+        output = output_class()
+        for name, value in (outlet.headers | {_TRACKING: inputs.get_property(_TRACKING)}).items():
+            if value:
+                output.add_property(name, value)
+        output.add(output_class.binary_encode(content))
+        yield output

@@ -1,0 +1,1 @@
+"""From settings to a running service, with everything that can overlap overlapping."""

@@ -1,0 +1,33 @@
+"""Settings for a process that may use the network: an S3 model folder's own properties are read too."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from lorahost.logs import configure_logging
+from lorahost.settings import Settings, load_settings
+from lorahost.settings.properties import FILE_NAME, MAX_BYTES
+from lorahost.storage import open_store
+
+log = logging.getLogger(__name__)
+
+
+def read_settings(
+    folder: Path | None,
+    *,
+    flags: Mapping[str, str] | None = None,
+    tgi_flags: Sequence[str] = (),
+    options: Mapping[str, str] | None = None,
+) -> Settings:
+    """Also sets up logging, as they ask for it."""
+    loaded = load_settings(
+        folder,
+        flags=flags,
+        tgi_flags=tgi_flags,
+        options=options,
+        read_remote=lambda prefix: open_store(prefix).read(FILE_NAME, MAX_BYTES),
+    )
+    configure_logging(loaded.settings.log_format)
+    for warning in loaded.warnings:
+        log.warning("%s", warning)
+    return loaded.settings
