@@ -1,0 +1,272 @@
+"""The `lorahost` command: parsing and printing. Each command imports its work, so that --help is instant."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from lorahost import __version__
+from lorahost.deploy.commands import app as deploy
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from lorahost.tools.remote import Remote
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+adapters = typer.Typer(no_args_is_help=True, help="List and change the adapters of a running server.")
+
+Folder = Annotated[Path, Argument(help="The folder with serving.properties, the model, or both.")]
+Name = Annotated[str, Argument(help="The adapter's name.")]
+Url = Annotated[str, Option(help="The server.", envvar="LORAHOST_URL")]
+Key = Annotated[str | None, Option(help="Its option.admin_key.", envvar="LORAHOST_ADMIN_KEY")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+_LOCAL = "http://127.0.0.1:8080"
+_SRC = "A folder or archive here, which is sent; or an s3:// location, a hub id or a path on the server."
+
+
+@app.callback(invoke_without_command=True)
+def root(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    """Serve one base LLM with many LoRA fine-tunes."""
+    if version:
+        typer.echo(f"lorahost {__version__}")
+        raise typer.Exit
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def serve(
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="[FOLDER]", help="Default /opt/ml/model. TGI's launcher flags may follow."),
+    ] = None,
+    host: Annotated[str | None, Option(help="Default 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option("--port", "-p", help="Default 8080.")] = None,
+) -> None:
+    """Serve a model and its adapters."""
+    from lorahost.startup.configuration import read_settings
+    from lorahost.tools.serving import serve
+
+    flags = list(words or ())
+    folder = Path(flags.pop(0)) if flags and not flags[0].startswith("-") else None
+    serve(read_settings(folder, flags=_given(host=host, port=port), tgi_flags=flags))
+
+
+@app.command()
+def shard(
+    source: Annotated[str, Argument(help="A model: a folder, an s3:// prefix or a hub id.")],
+    dest: Annotated[str, Argument(help="A new folder or s3:// prefix.")],
+    tensor_parallel_degree: Annotated[int, Option(min=1, help="Devices that share each layer.")],
+    pipeline_parallel_degree: Annotated[
+        int, Option(min=1, help="Stages that the layers are split into.")
+    ] = 1,
+    dtype: Annotated[str | None, Option(help="float32, float16 or bfloat16. Default: vLLM's choice.")] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the model's own code.")
+    ] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Write into a DEST that is not empty.")] = False,
+) -> None:
+    """Cut a model into chunks that each rank loads straight into memory."""
+    import tempfile
+
+    from lorahost.startup.configuration import read_settings
+    from lorahost.tools.sharding import shard
+
+    is_folder = os.path.isdir(source)
+    flags = _given(
+        model_id=None if is_folder else source,
+        tensor_parallel_degree=tensor_parallel_degree,
+        pipeline_parallel_degree=pipeline_parallel_degree,
+        load_format="auto",
+        dtype=dtype,
+        trust_remote_code=trust_remote_code or None,
+    )
+    with tempfile.TemporaryDirectory() as empty, _progress() as progress:
+        settings = read_settings(Path(source if is_folder else empty), flags=flags)
+        # The argument outranks variables that name another model.
+        if is_folder and (Path(source) / "config.json").exists():
+            settings = settings.model_copy(update={"model_id": None})
+        manifest = shard(
+            settings.model_copy(update={"chunks_uri": None}), dest, overwrite=overwrite, progress=progress
+        )
+    typer.echo(f"Wrote {len(manifest.all_chunks())} chunks of {manifest.dtype} to {dest}.")
+    typer.echo(
+        f"Serve them: HF_MODEL_ID={dest} lorahost serve"
+        if "://" in dest
+        else f"Serve them: lorahost serve {dest}"
+    )
+
+
+@app.command()
+def settings(folder: Folder, as_json: AsJson = False) -> None:
+    """Print each effective setting and where it came from."""
+    from lorahost.settings import load_settings
+    from lorahost.settings.report import effective_settings
+
+    loaded = load_settings(folder)
+    rows = effective_settings(loaded)
+    if as_json:
+        described = {key: {"value": value, "from": origin} for key, value, origin in rows}
+        typer.echo(json.dumps({"settings": described, "warnings": loaded.warnings}, indent=2))
+        return
+    texts = (
+        (key, "" if value in (None, [], {}) else json.dumps(value).strip('"'), origin)
+        for key, value, origin in rows
+    )
+    _print_table([("SETTING", "VALUE", "FROM"), *texts])
+    _warn(loaded.warnings)
+
+
+@app.command()
+def check(
+    folder: Folder,
+    sources: Annotated[
+        list[str] | None, Argument(metavar="[ADAPTER]...", help="Adapters to judge too.")
+    ] = None,
+    deep: Annotated[bool, Option("--deep", help="Read every chunk and verify its checksum.")] = False,
+    against_peft: Annotated[
+        bool, Option("--against-peft", help="Run each ADAPTER here and in PEFT.")
+    ] = False,
+    prompt: Annotated[list[str] | None, Option(help="A text to compare on. Repeatable.")] = None,
+    peft_base: Annotated[str | None, Option(help="The unsharded model, for PEFT.")] = None,
+) -> None:
+    """Say whether a folder will serve, and whether adapters will be accepted."""
+    from lorahost.startup.configuration import read_settings
+
+    if against_peft and not sources:
+        raise typer.BadParameter("--against-peft needs an ADAPTER.")
+    configured = read_settings(folder)
+    if against_peft:
+        from lorahost.tools.against_peft import DEFAULT_PROMPTS, compare
+
+        for src, difference, effect in compare(
+            configured, sources or (), prompt or DEFAULT_PROMPTS, peft_base
+        ):
+            typer.echo(
+                f"{src}: largest log-prob difference from PEFT {difference:.2g} (its effect: {effect:.2g})"
+            )
+        return
+    from lorahost.tools.checking import check
+
+    with _progress(transient=True) as progress:
+        task = progress.add_task("Checking", total=None)
+        verdicts = check(
+            configured,
+            sources or (),
+            deep=deep,
+            checked=lambda size, total: progress.update(task, advance=size, total=total),
+        )
+    for verdict in verdicts:
+        typer.echo(f"{'REFUSED' if verdict.refusal else 'OK'}: {verdict.subject}")
+        _print_table(verdict.rows + [("Reason", verdict.refusal or "")] * bool(verdict.refusal), indent="  ")
+    raise typer.Exit(any(verdict.refusal for verdict in verdicts))
+
+
+@adapters.command("list")
+def list_adapters(url: Url = _LOCAL, key: Key = None, as_json: AsJson = False) -> None:
+    """List the registered adapters."""
+    listed = list(_remote(url, key).adapters())
+    if as_json:
+        typer.echo(json.dumps(listed, indent=2))
+        return
+    rows = ((one["name"], one["version"][:12], "yes" if one["pin"] else "no", one["src"]) for one in listed)
+    _print_table([("NAME", "VERSION", "PINNED", "SOURCE"), *rows])
+
+
+@adapters.command()
+def add(
+    name: Name,
+    src: Annotated[str, Argument(help=_SRC)],
+    pin: Annotated[bool, Option(help="Keep it in a device slot.")] = False,
+    preload: Annotated[bool, Option(help="Read it into memory now.")] = True,
+    url: Url = _LOCAL,
+    key: Key = None,
+) -> None:
+    """Register an adapter."""
+    _report(_remote(url, key).add(name, src, preload=preload, pin=pin))
+
+
+@adapters.command()
+def update(
+    name: Name,
+    src: Annotated[str | None, Argument(help=f"{_SRC} Default: its source, read again.")] = None,
+    pin: Annotated[bool | None, Option("--pin/--unpin", help="Keep it in a device slot, or not.")] = None,
+    url: Url = _LOCAL,
+    key: Key = None,
+) -> None:
+    """Switch an adapter to new weights, or pin or unpin it."""
+    _report(_remote(url, key).update(name, src, pin=pin))
+
+
+@adapters.command()
+def rollback(name: Name, url: Url = _LOCAL, key: Key = None) -> None:
+    """Go back to an adapter's previous version."""
+    _report(_remote(url, key).rollback(name))
+
+
+@adapters.command()
+def remove(name: Name, url: Url = _LOCAL, key: Key = None) -> None:
+    """Unregister an adapter."""
+    _report(_remote(url, key).remove(name))
+
+
+app.add_typer(adapters, name="adapters")
+app.add_typer(deploy, name="deploy")
+
+
+def _given(**flags: object) -> dict[str, str]:
+    return {name: str(value) for name, value in flags.items() if value is not None}
+
+
+def _remote(url: str, key: str | None) -> "Remote":
+    from lorahost.tools.remote import Remote
+
+    return Remote(url, key)
+
+
+def _report(answer: dict[str, Any]) -> None:
+    typer.echo(answer["status"])
+    _warn(answer.get("warnings", ()))
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        typer.echo(f"Warning: {warning}", err=True)
+
+
+def _print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    widths = [min(40, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for row in rows:
+        typer.echo(
+            indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )
+
+
+def _progress(*, transient: bool = False) -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
+
+    columns = ("{task.description}", BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn())
+    return Progress(*columns, console=Console(stderr=True), transient=transient)
+
+
+def main() -> None:
+    from lorahost.errors import LorahostError
+
+    status: str | int | None = 0
+    try:
+        app()
+    except LorahostError as error:
+        status = f"Error: {error}"
+    except SystemExit as ending:
+        status = ending.code
+    if isinstance(status, str):
+        print(status, file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # All clean-up has run. An ordinary exit would wait for threads stalled on a network, then unload torch.
+    os._exit(1 if isinstance(status, str) else int(status or 0))

@@ -1,0 +1,1 @@
+"""SageMaker endpoints and adapter components. Needs neither torch nor vLLM."""

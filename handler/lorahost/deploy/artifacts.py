@@ -1,0 +1,147 @@
+"""A deployment's files in S3.
+
+Each version of a set of files has its own prefix, named by its content, so a running endpoint never
+sees its files change and a rolled-back update still finds the old ones. `<version>.json` beside
+the prefix lists each file's hash, and is written last.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import xxhash
+from rich.progress import track
+
+from lorahost.deploy.account import Account, aws_errors
+from lorahost.deploy.errors import DeployError
+from lorahost.storage import Entry
+from lorahost.storage.base import disk_errors
+from lorahost.storage.folder import FolderStore
+from lorahost.storage.s3 import S3Store, client
+
+_THREADS = 16
+_DEEPEST = 16
+_LARGEST_INDEX = 64 * 2**20
+# Larger files are copied in parts, so that no one call outlasts its timeout.
+_LARGEST_PLAIN_COPY = 64 * 2**20
+_DELETES_A_CALL = 1000
+# What this module writes under the root: group 1 is the version that the object belongs to.
+_OURS = re.compile(r"((?:model|chunks|adapters/[A-Za-z0-9-]+)/[0-9a-f]{16})(?:\.json|/.+)", re.DOTALL)
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def visible_files(folder: Path) -> list[Entry]:
+    """Hidden files stay behind: .git holds a second copy of the weights, and .env holds secrets."""
+    entries = FolderStore(folder).entries(_DEEPEST)
+    return sorted(entry for entry in entries if "/." not in f"/{entry.name}")
+
+
+class Artifacts:
+    def __init__(self, account: Account, root: str) -> None:
+        self._account = account
+        self._store = S3Store(root)
+
+    def publish(self, group: str, folder: Path, entries: list[Entry]) -> str:
+        """Returns the prefix that holds these files. Uploads only those that no earlier version has."""
+        digests = self._each("Hashing", lambda entry: _hash(folder / entry.name), entries)
+        hashes = {entry.name: digest for entry, digest in zip(entries, digests, strict=True)}
+        index = json.dumps(hashes, sort_keys=True).encode()
+        version = f"{group}/{hashlib.sha256(index).hexdigest()[:16]}"
+
+        stored = {f"{group}/{entry.name}" for entry in self._store.child(group).entries(_DEEPEST + 1)}
+        earlier = self._by_hash(stored)
+        missing = [entry for entry in entries if f"{version}/{entry.name}" not in stored]
+        new = [entry for entry in missing if hashes[entry.name] not in earlier]
+        self._account.say(
+            f"{self._store.describe(version)}: {len(new)} of {len(entries)} files to upload "
+            f"({sum(entry.size for entry in new) / 10**6:,.1f} MB)"
+        )
+
+        def send(entry: Entry) -> None:
+            if source := earlier.get(hashes[entry.name]):
+                self._copy(source, f"{version}/{entry.name}", entry.size)
+            else:
+                self._upload(folder, entry, f"{version}/{entry.name}")
+
+        self._each("Uploading", send, missing)
+        name = f"{version}.json"
+        if name not in stored and self._account.proceed(None, "s3.put_object", self._object(name)):
+            self._store.write(name, index)
+        return self._store.describe(version)
+
+    def prune(self, groups: Iterable[str], keep: Collection[str | None] = ()) -> int:
+        """Deletes the versions in these groups, except the prefixes in `keep`. Returns how many objects."""
+        stale = [
+            name
+            for group in groups
+            for entry in self._store.child(group).entries(_DEEPEST + 2)
+            if (ours := _OURS.fullmatch(name := f"{group}/{entry.name}"))
+            and self._store.describe(ours[1]) not in keep
+        ]
+        keys = (self._store.prefix + name for name in stale)
+        while batch := list(islice(keys, _DELETES_A_CALL)):
+            doing = f"Deleting {len(batch)} files from {self._store.location}"
+            if self._account.proceed(
+                doing, "s3.delete_objects", {"Bucket": self._store.bucket, "Keys": batch}
+            ):
+                with aws_errors():
+                    reply = client().delete_objects(
+                        Bucket=self._store.bucket, Delete={"Objects": [{"Key": key} for key in batch]}
+                    )
+                if refused := reply.get("Errors"):
+                    raise DeployError(f"S3 did not delete {refused[0]['Key']}: {refused[0]['Message']}")
+        return len(stale)
+
+    def _by_hash(self, stored: set[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name in stored:
+            if (ours := _OURS.fullmatch(name)) and name == f"{ours[1]}.json":
+                listed = json.loads(self._store.read(name, _LARGEST_INDEX) or "{}")
+                found |= {digest: f"{ours[1]}/{file}" for file, digest in listed.items()}
+        return {digest: name for digest, name in found.items() if name in stored}
+
+    def _upload(self, folder: Path, entry: Entry, name: str) -> None:
+        file = folder / entry.name
+        if self._account.proceed(None, "s3.upload_file", {"Filename": str(file), **self._object(name)}):
+            self._store.upload(name, file)
+            if FolderStore(folder).stat(entry.name) != entry:
+                self._store.delete(name)
+                raise DeployError(f"{file} changed while it was uploaded. Run this again.")
+
+    def _copy(self, source: str, name: str, size: int) -> None:
+        bucket, key = self._store.bucket, self._store.prefix + name
+        origin = self._store.prefix + source
+        if self._account.proceed(None, "s3.copy", {"CopySource": f"{bucket}/{origin}", **self._object(name)}):
+            with aws_errors():
+                if size < _LARGEST_PLAIN_COPY:
+                    client().copy_object(CopySource={"Bucket": bucket, "Key": origin}, Bucket=bucket, Key=key)
+                else:
+                    client().copy({"Bucket": bucket, "Key": origin}, bucket, key)
+
+    def _object(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._store.bucket, "Key": self._store.prefix + name}
+
+    def _each(self, doing: str, work: Callable[[_Item], _Result], items: list[_Item]) -> list[_Result]:
+        console = self._account.console
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            results = pool.map(work, items)
+            quiet = not console.is_terminal
+            return list(track(results, doing, len(items), console=console, transient=True, disable=quiet))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _hash(file: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with disk_errors(str(file)), file.open("rb") as content:
+        while piece := content.read(2**22):
+            digest.update(piece)
+    return digest.hexdigest()

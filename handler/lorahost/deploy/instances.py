@@ -1,0 +1,48 @@
+"""The GPUs of SageMaker's instance types."""
+
+import difflib
+from functools import cache
+from typing import NamedTuple
+
+import botocore.session
+
+from lorahost.deploy.errors import DeployError
+from lorahost.errors import shown
+
+
+class Gpus(NamedTuple):
+    devices: int
+    mebibytes_each: int
+
+
+_MEBIBYTES = {
+    "g4dn": 16384, "g5": 22888, "g6": 22888, "g6e": 45776, "g7": 32768, "g7e": 98304,
+    "p4d": 40960, "p4de": 81920, "p5": 81920, "p5e": 144384, "p5en": 144384,
+    "p6-b200": 183359, "p6-b300": 275040,
+}  # fmt: skip
+_DEVICES = {"12xlarge": 4, "24xlarge": 4, "48xlarge": 8}
+_IRREGULAR = {"g7.12xlarge": 2, "g7e.12xlarge": 2, "p4d.24xlarge": 8, "p4de.24xlarge": 8}
+
+
+def gpus_of(instance_type: str) -> Gpus | None:
+    """None for a type with only CPUs."""
+    offered = _offered()
+    if instance_type not in offered:
+        nearest = difflib.get_close_matches(instance_type, offered, n=1) or ["ml.g6.2xlarge"]
+        raise DeployError(f"{shown(instance_type)} is not a SageMaker instance type. Try {nearest[0]}.")
+    _, family, size = instance_type.split(".")
+    if family in _MEBIBYTES:
+        return Gpus(_IRREGULAR.get(f"{family}.{size}") or _DEVICES.get(size, 1), _MEBIBYTES[family])
+    # A g after the generation marks an Arm processor.
+    if family[0] in "cmr" and family[2:3] != "g":
+        return None
+    raise DeployError(
+        f"lorahost's images do not run on {instance_type}. Choose an x86-64 type of the c, m or r "
+        f"families, or a GPU type of {', '.join(_MEBIBYTES)}."
+    )
+
+
+@cache
+def _offered() -> list[str]:
+    service = botocore.session.get_session().get_service_model("sagemaker")
+    return list(service.shape_for("ProductionVariantInstanceType").metadata["enum"])
