@@ -1,0 +1,59 @@
+import logging
+import os
+import uuid
+
+import pytest
+from hypothesis import settings
+
+for name in [name for name in os.environ if name.startswith(("AWS_", "OPTION_", "SAGEMAKER_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    VLLM_NO_USAGE_STATS="1",
+    # Tiny models gain nothing from more, and spinning threads crawl on a busy machine.
+    OMP_NUM_THREADS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def aws_endpoint():
+    """moto's server on loopback. Every AWS client of the tests, and of servers they start, goes to it."""
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    yield os.environ["AWS_ENDPOINT_URL"]
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def bucket(aws_endpoint):
+    import boto3
+
+    boto3.client("s3").create_bucket(Bucket="tests")
+    return "s3://tests"
+
+
+@pytest.fixture
+def prefix(bucket):
+    return f"{bucket}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("qwen2") is the folder of a tiny model of that family, shared by all tests: never change it."""
+    from tests.support.models import make_model
+
+    root = tmp_path_factory.mktemp("tiny")
+    return lambda family: root / family if (root / family).exists() else make_model(root / family, family)

@@ -1,0 +1,199 @@
+"""Every kind of adapter on the real engine, against PEFT."""
+
+import random
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from tests.server.conftest import assert_close
+from tests.support.commands import shard
+from tests.support.models import VOCAB, largest_difference, load_model, make_model, quantise, token_logprobs
+from tests.support.server import PROMPT, Server, together
+from tests.support.stand_ins import Hub
+from tests.support.zoo import BROKEN, SOUND, load_peft, make_lora
+from tests.support.zoo_foreign import to_tensorrt
+from tests.support.zoo_peft import edit_tensors
+from tests.support.zoo_sound import ADDED_IDS, ATTENTION
+
+# Family -> the degree that it is sharded for, if it is.
+BASES = {"llama": 2, "mistral": None, "qwen2": 2, "phi3": 1, "gemma2": None}
+# The same tensors as "plain" in other files: the engine cannot tell them apart, so one family is enough.
+PACKAGING = ("keys_", "float", "bfloat", "qlora", "pickle", "archive", "windows", "target_", "excluded")
+# Long enough for the CPU's matrix products, where single tokens take its gathers.
+LONG_PROMPT = PROMPT * 3
+ALL_FEATURES = {
+    "adapter_features": "all",
+    "max_vocabulary_adapters": 2,
+    "max_lora_rank": 128,
+    "dtype": "float32",
+}
+
+
+@pytest.mark.parametrize("family", BASES)
+def test_every_kind_is_exact_alone_and_in_a_mixed_batch(family, tiny, tmp_path, subtests):
+    base = tiny(family)
+    folder = shard(base, tmp_path / "model", BASES[family]) if BASES[family] else base
+    plain = token_logprobs(load_model(base), LONG_PROMPT)
+    prompts, expected = {None: LONG_PROMPT}, {None: plain}
+    with Server(folder, max_loras=4, max_cpu_loras=8, max_model_len=512, **ALL_FEATURES) as server:
+        assert re.search(r"feature vocabulary reserves \d", server.output)
+        for name, build in SOUND.items():
+            if (name.startswith(PACKAGING) and family != "mistral") or not (
+                case := build(base, tmp_path / name)
+            ):
+                continue
+            with subtests.test(name):
+                server.register(name, case.src)
+                reference, ids = load_peft(base, case.reference), [*LONG_PROMPT, *case.extra_ids, 1]
+                prompts[name], expected[name] = ids, token_logprobs(reference, ids)
+                assert largest_difference(expected[name][: len(plain)], plain) > 0.02
+                assert_close(server.logprobs(name, ids), expected[name])
+                tokens, scores = server.continuation(name, ids, 4)
+                assert_close(scores, token_logprobs(reference, ids + tokens)[-4:])
+        assert len(prompts) > 35
+
+        names = [*prompts, None, None, None]
+        random.Random(0).shuffle(names)
+        for name, found in zip(names, together(lambda n: server.logprobs(n, prompts[n]), names), strict=True):
+            with subtests.test(f"{name} in a batch"):
+                assert_close(found, expected[name])
+
+
+def test_a_mixture_takes_adapters_on_all_but_its_experts_on_a_cpu(tiny, tmp_path):
+    base = tiny("mixtral")
+    with Server(shard(base, tmp_path / "model", 2, dtype="bfloat16"), adapter_features="dora") as server:
+        plain = token_logprobs(load_model(base), PROMPT)
+        adapter = make_lora(base, tmp_path / "a", target_modules=ATTENTION, use_dora=True)
+        server.register("a", adapter)
+        expected = token_logprobs(load_peft(base, adapter), PROMPT)
+        tolerance = largest_difference(expected, plain) / 5
+        assert_close(server.logprobs("a"), expected, tolerance)
+        assert_close(server.logprobs(), plain, tolerance)
+        assert "on a GPU" in server.register("e", SOUND["experts"](base, tmp_path / "e").src, status=424).text
+
+
+def test_the_engine_keeps_its_answers_through_every_refusal(server, tenants, tmp_path, subtests):
+    before = server.listed()
+    for name, (build, pattern) in BROKEN.items():
+        with subtests.test(name):
+            refusal = server.register("broken", build(tenants.base, tmp_path / name), status=424)
+            assert re.search(pattern, refusal.json()["error"])
+            tenants.assert_served(server, "a", "a")
+    assert server.listed() == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "fix"),
+    [
+        ("rank_128", "option.max_lora_rank=128"),
+        ("dora", "option.adapter_features=dora "),
+        ("everything", "option.adapter_features=dora,norms,tokens,vocabulary "),
+    ],
+)
+def test_an_adapter_past_this_servers_limits_is_told_the_line_to_add(kind, fix, server, tenants, tmp_path):
+    assert fix in server.register("new", SOUND[kind](tenants.base, tmp_path / kind).src, status=424).text
+
+
+def test_an_all_zero_adapter_registers_with_a_warning(server, tenants, tmp_path):
+    zero = edit_tensors(
+        shutil.copytree(tenants["a"], tmp_path / "z"), lambda own: {k: v * 0 for k, v in own.items()}
+    )
+    assert "all zero" in server.register("zero", zero).json()["warnings"][0]
+    tenants.assert_served(server, "zero", None)
+    server.unregister("zero")
+
+
+def test_server_side_limits_refuse_what_would_go_unused_or_overflow(tenants, tmp_path):
+    narrow = make_lora(tenants.base, tmp_path / "narrow", target_modules=["o_proj"])
+    huge = edit_tensors(
+        shutil.copytree(narrow, tmp_path / "huge"), lambda own: {k: v * 1e7 for k, v in own.items()}
+    )
+    with Server(tenants.base, enable_lora=True, lora_target_modules="o_proj", dtype="float16") as server:
+        assert "option.lora_target_modules" in server.register("a", tenants["a"], status=424).text
+        assert "overflows float16" in server.register("huge", huge, status=424).text
+        server.register("narrow", narrow)
+        assert_close(server.logprobs("narrow"), token_logprobs(load_peft(tenants.base, narrow), PROMPT), 0.02)
+
+
+def test_added_tokens_belong_to_their_adapter_alone(tenants, tmp_path):
+    folder = shutil.copytree(tenants.base, tmp_path / "model")
+    own = SOUND["added_tokens_saved"](folder, folder / "adapters/own").src
+    SOUND["smaller_vocabulary"](folder, folder / "adapters/small")
+    tokenizer, messages = transformers.AutoTokenizer.from_pretrained(own), [{"role": "user", "content": "Hi"}]
+    # Nothing is set: the start-up adapters decide what is reserved.
+    with Server(tenants.beside(folder, "a"), dtype="float32") as server:
+
+        def chat(model, **more):
+            body = {"model": model, "messages": messages, "max_tokens": 6, "return_token_ids": True}
+            return server.post("/v1/chat/completions", body | more)
+
+        assert chat("own").json()["prompt_token_ids"] == tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+        assert max(chat("a").json()["prompt_token_ids"]) < VOCAB
+        (stopped,) = chat("own", logit_bias={ADDED_IDS[2]: 100}).json()["choices"]
+        assert (stopped["finish_reason"], stopped["token_ids"]) == ("stop", [ADDED_IDS[2]])
+        spoken = chat("own", logit_bias={ADDED_IDS[1]: 100}, skip_special_tokens=False).json()
+        assert spoken["choices"][0]["message"]["content"] == "<|bot|>" * 6
+
+        for model, size in ((None, VOCAB), ("a", VOCAB), ("small", VOCAB - 20), ("own", VOCAB + 3)):
+            assert "outside the vocabulary" in server.score(model, [1, size]).text
+            assert chat(model, logit_bias={size: 100}).status_code == 400
+            drawn = chat(model, temperature=2, max_tokens=100, n=16, ignore_eos=True, seed=0).json()[
+                "choices"
+            ]
+            assert size - 10 < max(token for choice in drawn for token in choice["token_ids"]) < size
+        tenants.assert_served(server, None, None)
+
+        structured = {"structured_outputs": {"choice": ["yes", "no"]}}
+        assert chat("a", **structured).json()["choices"][0]["message"]["content"] in ("yes", "no")
+        assert "has its own" in chat("own", **structured).text
+
+
+def test_qlora_adapters_named_by_hub_id(tenants, tmp_path):
+    case = SOUND["qlora"](tenants.base, tmp_path / "qlora")
+    with Hub({"org/qlora": case.src, "org/late": tenants["b"]}) as hub:
+        variables = hub.variables(tmp_path / "hub") | {"HF_TOKEN": hub.TOKEN, "LORA_ADAPTERS": "org/qlora"}
+        with Server(tenants.base, dtype="float32", variables=variables, cold=True) as server:
+            assert_close(
+                server.logprobs("org/qlora"), token_logprobs(load_peft(tenants.base, case.reference), PROMPT)
+            )
+            server.register("late", "org/late")
+            tenants.assert_served(server, "late", "b")
+            assert "HF_TOKEN" in server.register("absent", "org/absent", status=424).text
+            assert hub.TOKEN not in server.output
+
+
+def test_a_rank_128_adapter_writes_the_merged_models_tokens(tiny, tmp_path):
+    folder = shutil.copytree(tiny("mistral"), tmp_path / "model")
+    for seed, rank in enumerate((128, 8, 16)):
+        make_lora(folder, folder / f"adapters/r{rank}", seed=seed, r=rank)
+    merged = load_peft(folder, folder / "adapters/r128").merge_and_unload()
+    written = merged.generate(torch.tensor([PROMPT]), max_new_tokens=40, do_sample=False, eos_token_id=None)
+    with Server(folder, dtype="float32") as server:
+        alone = server.continuation("r128", count=40)[0]
+        mixed = together(lambda name: server.continuation(name, count=40)[0], ["r8", "r128", "r16", None])
+    assert alone == mixed[1] == written[0, len(PROMPT) :].tolist()
+    assert mixed.count(alone) == 1
+
+
+def test_a_float16_adapter_streams_on_a_bfloat16_awq_gemma(tmp_path):
+    packed, twin = quantise(make_model(tmp_path / "source", "gemma2"), tmp_path / "awq", tmp_path / "twin")
+    adapter = edit_tensors(
+        make_lora(twin, tmp_path / "peft"), lambda own: {k: v.half() for k, v in own.items()}
+    )
+    expected = token_logprobs(load_peft(twin, adapter), PROMPT)
+    effect = largest_difference(expected, token_logprobs(load_model(twin), PROMPT))
+    with Server(packed, enable_lora=True) as server:
+        texts = []
+        for name, src in (
+            ("peft", adapter),
+            ("numpy", to_tensorrt(adapter, tmp_path / "numpy", torch.float16)),
+        ):
+            server.register(name, src)
+            assert_close(server.logprobs(name), expected, effect / 10)
+            texts.append([line["token"]["id"] for line in server.stream(name, 8)[1]])
+    assert texts[0] == texts[1] and len(texts[0]) == 8

@@ -1,0 +1,166 @@
+"""Any checkpoint, cut for any degree, from and to anywhere."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lorahost.checkpoint.layout import read_layout
+from lorahost.checkpoint.model_files import open_model
+from lorahost.checkpoint.weights import BaseWeights
+from lorahost.settings import Settings, load_settings
+from tests.server.conftest import assert_close
+from tests.support.commands import Command, lorahost, shard
+from tests.support.models import (
+    edit_json,
+    largest_difference,
+    load_model,
+    make_model,
+    quantise,
+    token_logprobs,
+)
+from tests.support.server import PROMPT, Server, keys_under, until, upload
+from tests.support.zoo import SOUND, load_peft, make_lora
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def read_back(folder):
+    return BaseWeights(open_model(Settings(folder=folder)), folder, read_layout(folder)).read
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_chunks_serve_without_adapters(family, tiny, tmp_path):
+    with Server(shard(tiny(family), tmp_path / "model")) as server:
+        assert_close(
+            server.logprobs(None, PROMPT * 20), token_logprobs(load_model(tiny(family)), PROMPT * 20)
+        )
+
+
+@pytest.mark.parametrize("family", ["qwen2", "phi3"])
+def test_eight_ranks_in_two_stages_hold_every_parameter(family, tmp_path):
+    source = make_model(tmp_path / "source", family, num_attention_heads=8, hidden_size=512)
+    folder = shard(source, tmp_path / "model", 8, "--pipeline-parallel-degree", 2)
+    assert sorted(path.name for path in folder.glob("shards/pp*")) == [
+        f"pp{pp}-tp{tp}" for pp in range(2) for tp in range(8)
+    ]
+    read = read_back(folder)
+    for name, tensor in load_file(source / "model.safetensors").items():
+        assert torch.equal(read(name), tensor), name
+
+
+@pytest.mark.parametrize(("degree", "stages"), [(2, 1), (1, 2)])
+def test_one_key_value_head_across_ranks_and_stages(degree, stages, tmp_path):
+    source = make_model(tmp_path / "source", "qwen2", num_key_value_heads=1)
+    case = SOUND["everything"](source, source / "adapters/all")
+    with Server(shard(source, tmp_path / "model", degree, "--pipeline-parallel-degree", stages)) as server:
+        assert_close(server.logprobs(), token_logprobs(load_model(source), PROMPT))
+        assert_close(server.logprobs("all"), token_logprobs(load_peft(source, case.src), PROMPT))
+
+
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_a_tied_checkpoint_that_ships_its_own_head(is_sharded, tenants, tmp_path):
+    source = tenants.beside(shutil.copytree(tenants.base, tmp_path / "source"), "a")
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    assert_close(token_logprobs(load_model(source), PROMPT), tenants.expected(None))
+    with Server(shard(source, tmp_path / "model") if is_sharded else source, dtype="float32") as server:
+        tenants.assert_served(server, None, None)
+        tenants.assert_served(server, "a", "a")
+
+
+def test_gptq(tiny, tmp_path):
+    packed, twin = quantise(tiny("llama"), tmp_path / "gptq", tmp_path / "twin", "gptq")
+    adapter = make_lora(twin, packed / "adapters/a")
+    expected = token_logprobs(load_peft(twin, adapter), PROMPT)
+    effect = largest_difference(expected, token_logprobs(load_model(twin), PROMPT))
+    with Server(shard(packed, tmp_path / "model", dtype="bfloat16")) as server:
+        assert_close(server.logprobs("a"), expected, effect / 10)
+
+
+def test_from_s3_to_s3_with_the_sources_settings_and_adapters(tenants, tmp_path, prefix):
+    source = tenants.beside(shutil.copytree(tenants.base, tmp_path / "source"), "a")
+    (source / "serving.properties").write_text(
+        "option.max_loras=7\noption.tensor_parallel_size=4\noption.dtype=fp16"
+    )
+    shard(upload(source, f"{prefix}/source"), f"{prefix}/model")
+    keys = keys_under(f"{prefix}/model")
+    assert {"shards/manifest.json", "shards/pp0-tp0/0.chunk", "adapters/a/adapter_config.json"} < set(keys)
+    assert "model.safetensors" not in keys and "shards/unfinished.json" not in keys
+    with Server(variables={"HF_MODEL_ID": f"{prefix}/model"}) as server:
+        tenants.assert_served(server, "a", "a")
+
+
+def test_the_sources_settings_carry_over_unless_they_contradict_the_chunks(tenants, tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    lines = [f"model_id={tenants.base}", "max_loras=7", "tensor_parallel_size=1", "dtype=fp16"]
+    (source / "serving.properties").write_text("".join(f"option.{line}\n" for line in lines))
+    settings = load_settings(shard(tenants.beside(source, "a"), tmp_path / "model", 2), variables={}).settings
+    assert (settings.max_loras, settings.tensor_parallel_degree, settings.model_id) == (7, 2, None)
+    assert (tmp_path / "model/adapters/a/adapter_model.safetensors").exists()
+
+
+def test_an_interrupted_run_looks_unfinished_and_a_rerun_succeeds(tenants, prefix, s3):
+    s3.fault = lambda method, path: (
+        (method == "PUT" and "tokenizer.json" in path and s3.closed.wait(60)) or None
+    )
+    run = Command("shard", tenants.base, prefix, "--tensor-parallel-degree", 2, variables=s3.variables)
+    until(lambda: any("tokenizer.json" in path for _, path in s3.seen))
+    run.kill()
+    assert "shards/pp0-tp1/0.chunk" in keys_under(prefix)
+    assert "did not finish" in Server(model_id=prefix).refusal()
+    shard(tenants.base, prefix)
+    assert [key for key in keys_under(prefix) if key.startswith("shards")] == [
+        "shards/manifest.json",
+        "shards/pp0-tp0/0.chunk",
+    ]
+
+
+def test_nothing_is_overwritten_unasked(tenants, folder):
+    (folder / "notes.txt").write_text("mine")
+
+    def refusal(source, dest, *flags):
+        return lorahost("shard", source, dest, "--tensor-parallel-degree", 1, *flags, status=1).last_line
+
+    assert "--overwrite" in refusal(tenants.base, folder)
+    assert "holds the source" in refusal(tenants.base, tenants.base, "--overwrite")
+    assert "sharded already" in refusal(folder, folder.parent / "again")
+    shard(tenants.base, folder, 2, "--overwrite")
+    assert json.loads((folder / "shards/manifest.json").read_text())["tensor_parallel"] == 2
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("lost", ["model.layers.1.self_attn.k_proj.weight", "model.norm.weight"])
+def test_a_checkpoint_with_a_tensor_missing_is_neither_sharded_nor_served(lost, tenants, tmp_path):
+    source = shutil.copytree(tenants.base, tmp_path / "source")
+    tensors = load_file(source / "model.safetensors")
+    save_file(
+        {name: tensor.clone() for name, tensor in tensors.items() if name != lost},
+        source / "model.safetensors",
+    )
+    named = lost.replace("k_proj", "qkv_proj")
+    assert (
+        named
+        in lorahost("shard", source, tmp_path / "model", "--tensor-parallel-degree=1", status=1).last_line
+    )
+    assert not (tmp_path / "model").exists()
+    assert named in Server(source).refusal()
+
+
+def test_a_degree_that_the_heads_do_not_divide_by(tenants, tmp_path):
+    refusal = lorahost("shard", tenants.base, tmp_path / "out", "--tensor-parallel-degree=3", status=1)
+    assert "Use one of 1, 2, 4" in refusal.last_line
+
+
+def test_the_stored_samples_of_format_1_still_serve(tmp_path):
+    registry = shutil.copytree(STORED / "registry-1", tmp_path / "registry")
+    expected = json.loads((STORED / "expected-1.json").read_text())
+    with Server(STORED / "shards-1", adapter_registry=registry) as server:
+        assert server.listed()["org/tenant"]["pin"] is True
+        assert_close(server.logprobs(), expected["base"])
+        assert_close(server.logprobs("org/tenant"), expected["current"])
+        server.admin("POST", "/adapters/org/tenant/rollback")
+        assert_close(server.logprobs("org/tenant"), expected["previous"])

@@ -1,0 +1,137 @@
+"""A hub, and an S3 that fails on demand. Both are real HTTP servers on loopback."""
+
+import hashlib
+import json
+import os
+import threading
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+
+class _Listening:
+    def __enter__(self):
+        owner = self
+
+        class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"
+            disable_nagle_algorithm = True
+
+            def answer(self):
+                with suppress(ConnectionError):
+                    owner.answer(self)
+
+            do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.socket.listen(128)
+        self._server.handle_error = lambda *_: None
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.closed = threading.Event()
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.closed.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+
+def _send(request, status, body, headers=(), *, cut=None):
+    request.send_response_only(status)
+    for name, value in ({"content-length": str(len(body))} | dict(headers)).items():
+        request.send_header(name, value)
+    request.end_headers()
+    if request.command != "HEAD":
+        request.wfile.write(body[:cut])
+
+
+class Hub(_Listening):
+    """`repositories` maps ids to folders. All are private: they need the token."""
+
+    TOKEN = "hf_only_for_tests"
+    _COMMIT = "c0ffee" + "0" * 34
+
+    def __init__(self, repositories):
+        self._repositories = repositories
+
+    def variables(self, cache):
+        return {"HF_ENDPOINT": self.url, "HF_HUB_CACHE": str(cache), "HF_HUB_DISABLE_XET": "1"}
+
+    def answer(self, request):
+        path = urlsplit(request.path).path
+        owner, name, *rest = [*path.removeprefix("/api/models").strip("/").split("/"), ""]
+        folder = self._repositories.get(f"{owner}/{name}")
+        if not folder or request.headers["authorization"] != f"Bearer {self.TOKEN}":
+            _send(request, 404, b"{}", {"x-error-code": "RepoNotFound"})
+        elif path.startswith("/api/"):
+            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
+            _send(
+                request,
+                200,
+                json.dumps({"id": f"{owner}/{name}", "sha": self._COMMIT, "siblings": files}).encode(),
+            )
+        else:
+            content = (folder / rest[2]).read_bytes()
+            _send(
+                request,
+                200,
+                content,
+                {"x-repo-commit": self._COMMIT, "etag": hashlib.sha1(content).hexdigest()},
+            )
+
+
+class FaultyS3(_Listening):
+    """Stands before another S3. `fault(method, path)` returns None to pass a request on, or what to do:
+
+    (status, code) answers with that error. "reset" and "stall" send half of the body, then close or wait.
+    "lose" passes the request on and closes without a reply.
+    """
+
+    def __init__(self, upstream=None):
+        self._upstream = urlsplit(upstream or os.environ["AWS_ENDPOINT_URL"]).netloc
+        self.fault = lambda method, path: None
+        self.seen = []
+
+    @property
+    def variables(self):
+        return {"AWS_ENDPOINT_URL": self.url}
+
+    def once_each(self, fault, part):
+        """For the first GET of each path that contains `part`. Returns the paths that it has struck."""
+        struck = set()
+
+        def first_time(method, path):
+            if method == "GET" and part in path and path not in struck:
+                struck.add(path)
+                return fault
+            return None
+
+        self.fault = first_time
+        return struck
+
+    def answer(self, request):
+        body = request.rfile.read(int(request.headers["content-length"] or 0))
+        self.seen.append((request.command, request.path))
+        fault = self.fault(request.command, request.path)
+        if isinstance(fault, tuple):
+            _send(request, fault[0], f"<Error><Code>{fault[1]}</Code></Error>".encode())
+            return
+        headers = {name: value for name, value in request.headers.items() if name.lower() != "expect"}
+        with closing(HTTPConnection(self._upstream)) as upstream:
+            upstream.request(request.command, request.path, body, headers)
+            reply = upstream.getresponse()
+            content = reply.read()
+        kept = {name.lower(): value for name, value in reply.getheaders()}
+        kept = {
+            name: value for name, value in kept.items() if name not in ("connection", "transfer-encoding")
+        }
+        request.close_connection = fault is not None
+        if fault != "lose":
+            _send(request, reply.status, content, kept, cut=len(content) // 2 if fault else None)
+        if fault == "stall":
+            self.closed.wait(120)

@@ -1,0 +1,67 @@
+import json
+import re
+from pathlib import Path
+
+import botocore.session
+import pytest
+import yaml
+
+from lorahost.settings import load_settings
+
+TEMPLATES = Path(__file__).parent.parent / "serving_templates"
+# What each template exists to set.
+PURPOSES = {
+    "multi-lora": {"enable_lora": True, "host_slots": 32},
+    "awq-fast-loader": {"load_format": "sagemaker_fast_model_loader", "model_id": None, "max_loras": 10},
+    "multi-gpu": {"tensor_parallel_degree": 8},
+    "adapter-per-customer": {"adapter_store": "s3://my-bucket/adapters", "max_adapter_size": 2**30},
+    "from-tgi": {"tgi_compat": True},
+    "cpu": {"dtype": "float32"},
+    "hosted-in-djl": {"enable_lora": True},
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in TEMPLATES.glob("*/serving.properties")))
+def test_properties_load(name):
+    loaded = load_settings(TEMPLATES / name, variables={})
+    assert {key: getattr(loaded.settings, key) for key in PURPOSES[name]} == PURPOSES[name]
+    unused = set(re.findall(r"'(\w+)'", " ".join(loaded.warnings)))
+    for_djl = {"engine", "entrypoint", "async_mode", "rolling_batch"}
+    assert unused <= (for_djl if name == "hosted-in-djl" else set())
+
+
+def test_the_tgi_template_equals_the_variables_in_its_comments(tmp_path):
+    text = (TEMPLATES / "from-tgi/serving.properties").read_text()
+    variables = dict(re.findall(r"^# ([A-Z_]+)\n[\w.]+=(.*)$", text, re.MULTILINE))
+    from_variables = load_settings(tmp_path, variables=variables).settings
+    from_file = load_settings(TEMPLATES / "from-tgi", variables={}).settings
+    assert from_variables.model_dump(exclude={"folder"}) == from_file.model_dump(exclude={"folder"})
+
+
+def test_the_kubernetes_deployment_loads_and_is_reachable(tmp_path):
+    deployment, service = yaml.safe_load_all((TEMPLATES / "kubernetes/deployment.yaml").read_text())
+    pod = deployment["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    variables = {item["name"]: item.get("value", "secret") for item in container["env"]}
+    loaded = load_settings(tmp_path, variables=variables)
+    assert not loaded.warnings and loaded.settings.api_key
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports[service["spec"]["ports"][0]["targetPort"]] == loaded.settings.port
+    assert service["spec"]["selector"] == pod["metadata"]["labels"]
+
+
+@pytest.mark.parametrize("name", ["endpoint", "deployer"])
+def test_policies_name_only_real_actions(name):
+    # Permissions that are not operations of the service of that name.
+    others = {"s3:ListBucket", "iam:PassRole", "sagemaker:InvokeEndpoint"}
+    session = botocore.session.get_session()
+    for statement in json.loads((TEMPLATES / f"iam/{name}.json").read_text())["Statement"]:
+        actions = statement["Action"]
+        for action in ({actions} if isinstance(actions, str) else set(actions)) - others:
+            service, operation = action.split(":")
+            assert operation in session.get_service_model(service).operation_names, action
+
+
+def test_the_endpoints_role_trusts_only_sagemaker():
+    (statement,) = json.loads((TEMPLATES / "iam/endpoint-trust.json").read_text())["Statement"]
+    assert statement["Principal"] == {"Service": "sagemaker.amazonaws.com"}
