@@ -1,0 +1,1 @@
+"""lorahost beside its peers. docs/performance.md gives the method and the figures."""

@@ -1,0 +1,59 @@
+"""Runs benchmarks, prints their tables, and keeps them in build/benchmarks/results."""
+
+import argparse
+import importlib
+import os
+
+from benchmarks.report import Report
+
+BENCHMARKS = {
+    "throughput": "8 adapters in a batch of 16, beside stock vLLM and PEFT",
+    "workloads": "popularity, ranks, long prompts and long outputs",
+    "features": "the cost of DoRA and each other adapter feature",
+    "threads": "threads, binding and allocator on the CPU",
+    "overhead": "the HTTP layer's own cost",
+    "loading": "2 GiB of weights from S3 and from disk, and peak memory",
+    "startup": "from process start to the first adapter token",
+    "scale": "10,000 adapters in a store",
+    "stall": "a stream's longest gap while a 150 MB adapter registers",
+    "cycles": "memory and disk over 2,000 registrations",
+    "growth": "time and memory at ten times the usual size",
+    "soak": "20 minutes of traffic, changes and faults, with every answer checked",
+}
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:12}{meaning}" for name, meaning in BENCHMARKS.items())
+    parser = argparse.ArgumentParser(
+        "scripts/benchmark",
+        description=__doc__,
+        epilog=listing,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all, which takes hours")
+    parser.add_argument("--rounds", type=int, help="how often each server is measured")
+    parser.add_argument("--dtype", default="bfloat16", help="default bfloat16")
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys():
+        parser.error(f"no benchmark is named {unknown.pop()}")
+    for name in [name for name in os.environ if name.startswith(("AWS_", "OPTION_", "SAGEMAKER_"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="benchmark",
+        AWS_SECRET_ACCESS_KEY="benchmark",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_LOGGING_LEVEL="ERROR",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_HUB_DISABLE_PROGRESS_BARS="1",
+    )
+    for name in options.names or BENCHMARKS:
+        report = Report(name, options.dtype, options.rounds)
+        importlib.import_module(f"benchmarks.{name}").run(report)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The headline traffic with other threads, binding and allocator than lorahost picks on a CPU."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.material import lora, smollm
+from benchmarks.report import Report, ratio, spread
+from benchmarks.servers import Lorahost
+from benchmarks.traffic import rates, send
+
+
+def run(report: Report) -> None:
+    model, cores = smollm(), len(os.sched_getaffinity(0))
+    adapters = {f"a{seed}": lora(model, 16 if seed % 2 else 8, seed) for seed in range(8)}
+    variants = {
+        "The defaults": {},
+        "One thread fewer, as vLLM's default": {"OMP_NUM_THREADS": str(max(1, cores - 1))},
+        "Each thread bound to a core": {"OMP_PROC_BIND": "close"},
+        "Idle threads sleep at once": {"OMP_WAIT_POLICY": "passive"},
+    }
+    for library in Path(find_spec("vllm").origin).parent.glob("libs/libtcmalloc*"):
+        variants["tcmalloc, as vLLM ships it"] = {"LD_PRELOAD": str(library)}
+    with ExitStack() as running:
+        trials = {}
+        for title, variables in variants.items():
+            variables = variables | {"VLLM_CPU_OMP_THREADS_BIND": "auto"}
+            server = Lorahost(model, adapters, variables=variables, dtype=report.dtype, max_loras=8)
+            trials[title] = partial(send, running.enter_context(server), [*adapters] * 2)
+            trials[title]()
+        timings = report.in_turns(trials, 5)
+    usual = rates(timings["The defaults"])
+    report.table(
+        [report.dtype, "Tokens/s", "Over the defaults"],
+        [(title, spread(rates(own)), ratio(rates(own), usual)) for title, own in timings.items()],
+    )
