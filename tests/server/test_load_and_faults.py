@@ -48,6 +48,16 @@ def send_and_keep_quiet(server, path, body):
     return connection
 
 
+def with_template(adapter, folder, template):
+    (shutil.copytree(adapter, folder) / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def chat(server, model, text):
+    body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    return server.post("/v1/chat/completions", body)
+
+
 def test_past_the_queues_bound_each_protocol_gets_its_overload_answer(folder, tenants):
     with Server(tenants.beside(folder, "a", "b"), job_queue_size=3, max_requests_per_adapter=2) as server:
         streams = [server.stream("a", ENDLESS)[0] for _ in range(2)]
@@ -115,14 +125,15 @@ def test_when_the_engine_dies_streams_end_with_an_error(folder, tenants):
         assert server.wait() == 1 and "The engine stopped" in server.last_line and have_ended(children)
 
 
-def test_no_child_outlives_kill_9(tenants, prefix, s3):
+def test_no_child_outlives_kill_9(tenants, prefix, s3, tmp_path):
     s3.fault = lambda _, path: "stall" if path.endswith(WEIGHTS) else None
     options = {"enable_lora": True, "tensor_parallel_degree": 2, "variables": s3.variables}
     with Server(tenants.base, **options) as server, ThreadPoolExecutor() as pool:
+        server.register("talker", with_template(tenants["b"], tmp_path / "talker", "Hi"))
         registering = pool.submit(server.register, "a", upload(tenants["a"], prefix))
         until(lambda: any(path.endswith(WEIGHTS) for _, path in s3.seen))
         children = server.children()
-        assert len(children) >= 5
+        assert len(children) >= 7
         server.kill()
         until(lambda: have_ended(children))
         assert isinstance(registering.exception(), requests.ConnectionError)
@@ -192,19 +203,30 @@ def test_an_adapter_that_overflows_fails_alone(family, tiny, tmp_path):
             )
 
 
-def test_a_chat_template_that_loops_fails_alone(server, tenants, tmp_path):
-    looping = shutil.copytree(tenants["a"], tmp_path / "looping")
-    (looping / "chat_template.jinja").write_text(
-        "{% set n = messages[0].content | int %}{% for a in range(n) %}{% for b in range(n) %}"
-        "{% endfor %}{% endfor %}done"
-    )
-    server.register("looping", looping)
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor %}", "ran for over 2 s"),
+        ("{% set power = n ** (n * 1000) %}", "ran for over 2 s"),
+        ("{% set text = 'a' * n * n %}", "needs over 256 MiB"),
+        ("{{ 'a' * (n - 3) * 400 }}", "wrote over 32,000,000 characters"),
+        ("{% if n > 3 %}{{ raise_exception('Say less.') }}{% endif %}", "Say less."),
+    ],
+)
+def test_a_chat_template_that_runs_away_fails_alone(template, reason, server, tenants, tmp_path):
+    template = f"{{% set n = messages[0].content | int %}}{template}done"
+    server.register("greedy", with_template(tenants["a"], tmp_path / "greedy", template))
+    server.register("modest", with_template(tenants["a"], tmp_path / "modest", "{{ messages[0].content }}"))
+    failed, *others = together(lambda model: chat(server, model, "100000"), ["greedy", "modest", "a"])
+    assert failed.status_code == 400 and reason in failed.text
+    assert all(other.ok for other in others)
+    assert chat(server, "greedy", "3").json()["usage"]["prompt_tokens"] == len("done")
+    for name in ("greedy", "modest"):
+        server.unregister(name)
 
-    def chat(model, text):
-        body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": 1}
-        return server.post("/v1/chat/completions", body)
 
-    stuck, other = together(lambda model: chat(model, "100000"), ["looping", "a"])
-    assert stuck.status_code == 400 and "Mend its loops" in stuck.text
-    assert other.ok and chat("looping", "3").json()["usage"]["prompt_tokens"] == len("done")
-    server.unregister("looping")
+@pytest.mark.parametrize("template", ["{{ 9 ** (9 ** 9) }}", "{{ messages | no_such_filter }}"])
+def test_a_chat_template_that_cannot_compile_is_refused(template, server, tenants, tmp_path):
+    before, src = server.listed(), with_template(tenants["a"], tmp_path / "a", template)
+    assert "does not compile" in server.register("new", src, status=424).text
+    assert server.listed() == before

@@ -1,38 +1,33 @@
-"""Runs a tenant's chat template in a thread of its own, and ends one that loops."""
+"""Keeps a tenant's chat template out of the server's process, and out of other tenants' way."""
 
-import sys
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import FrameType
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import tokenization_utils_base
+from transformers.utils.chat_template_utils import render_jinja_template
 from vllm.renderers.hf import safe_apply_chat_template
 from vllm.utils.async_utils import make_async
 
-TEMPLATE_SECONDS = 2
+from lorahost.engine.template_process import TemplateProcesses
+from lorahost.errors import AdapterRefused
+
+_processes = TemplateProcesses()
+_thread = threading.local()
 
 
-def confine_template(renderer: Any) -> None:
+def confine_template(renderer: Any, template: str) -> None:
     """vLLM would run it in the thread that tokenises for everyone, and cannot stop it."""
-    own_thread = ThreadPoolExecutor(1, "template")
-    renderer._apply_chat_template_async = make_async(_within_time, executor=own_thread)
-
-
-def _within_time(*arguments: Any, **named: Any) -> Any:
-    deadline = time.thread_time() + TEMPLATE_SECONDS
-
-    def watch(frame: FrameType, _event: str, _argument: object) -> Any:
-        if frame.f_code.co_filename != "<template>":
-            return None
-        if time.thread_time() > deadline:
-            raise TemplateError(
-                f"The adapter's chat template ran for over {TEMPLATE_SECONDS} s. Mend its loops."
-            )
-        return watch
-
-    sys.settrace(watch)
     try:
-        return safe_apply_chat_template(*arguments, **named)
-    finally:
-        sys.settrace(None)
+        # vLLM compiles it here too, to see what it expects.
+        _processes.compile(template)
+    except TemplateError as error:
+        raise AdapterRefused(f"The adapter's chat template does not compile. {error}") from None
+    tokenization_utils_base.render_jinja_template = _render
+    own_thread = ThreadPoolExecutor(1, "template", setattr, (_thread, "render", _processes.render))
+    renderer._apply_chat_template_async = make_async(safe_apply_chat_template, executor=own_thread)
+
+
+def _render(**arguments: Any) -> Any:
+    return getattr(_thread, "render", render_jinja_template)(**arguments)

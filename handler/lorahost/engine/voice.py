@@ -65,8 +65,6 @@ class Voice:
     def of_adapter(self, adapter: Prepared, scratch: Path) -> Self:
         view, options = _View(self.llm), dict(self.options)
         view.input_processor = copy.copy(view.input_processor)
-        if TEMPLATE in adapter.files:
-            options["chat_template"] = adapter.read_file(TEMPLATE).decode()
         own_tokenizer = bool(TOKENIZER & set(adapter.files))
         if own_tokenizer:
             view.renderer = type(view.renderer)(view.vllm_config, self._load_tokenizer(adapter, scratch))
@@ -76,7 +74,9 @@ class Voice:
         else:
             view.renderer = copy.copy(view.renderer)
         view.input_processor.renderer = view.renderer
-        confine_template(view.renderer)
+        if TEMPLATE in adapter.files:
+            options["chat_template"] = adapter.read_file(TEMPLATE).decode()
+            confine_template(view.renderer, options["chat_template"])
         if GENERATION in adapter.files:
             view.input_processor.generation_config_fields = json.loads(adapter.read_file(GENERATION))
         return replace(self, llm=view, options=options, own_tokenizer=own_tokenizer)
