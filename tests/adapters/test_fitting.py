@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lorahost.adapters.prepared import peak_of
 from lorahost.errors import AdapterRefused
 from tests.adapters.conftest import base_of
 from tests.adapters.test_exact import assert_exact
@@ -176,3 +177,13 @@ def test_code_and_findings_travel_with_the_adapter(adapter, prepare):
     preparation = prepare(adapter)
     assert preparation.prepared.read_file("model.py") == b"raise SystemExit\n"
     assert preparation.findings[:3] == [("Format", "PEFT"), ("Kind", "LoRA"), ("Ranks", "8")]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("odd", [torch.nan, torch.inf, -torch.inf, -8.0, 8.0])
+def test_the_peak_is_found_wherever_it_lies(odd, dtype):
+    # Vector code treats the start, the middle and the tail of a row differently.
+    for place in range(3 * 67):
+        tensor = torch.ones(3, 67, dtype=dtype)
+        tensor.view(-1)[place] = odd
+        assert [peak_of(tensor), peak_of(tensor.T)] == pytest.approx([abs(odd)] * 2, nan_ok=True)

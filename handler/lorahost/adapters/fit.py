@@ -1,5 +1,7 @@
 """Turns a draft into the parts of the prepared form, leaving out all that changes nothing."""
 
+import math
+
 from torch import Tensor
 
 from lorahost.adapters.base import Base
@@ -7,7 +9,7 @@ from lorahost.adapters.copies import base_parameter, is_same
 from lorahost.adapters.draft import Draft, Layer, unused
 from lorahost.adapters.experts import take_experts
 from lorahost.adapters.fusion import match_fusion
-from lorahost.adapters.prepared import Parts
+from lorahost.adapters.prepared import Parts, peak_of
 from lorahost.adapters.residual import subtract_initial_pairs
 from lorahost.adapters.vocabulary import take_vocabulary
 from lorahost.errors import AdapterRefused, shown
@@ -25,7 +27,7 @@ def fit(draft: Draft, base: Base, max_size: int) -> tuple[Parts, int]:
         layer = draft.layers.pop(name)
         parts[name] = _fit_copies(layer, base, draft) | _fit_tuning(layer, draft)
     for name, own in parts.items():
-        if not all(tensor.isfinite().all() for tensor in own.values()):
+        if not all(math.isfinite(peak_of(tensor)) for tensor in own.values()):
             raise AdapterRefused(
                 f"Once scaled, its values for {name} are not finite in float32. Check the scaling in its "
                 "config, or use an earlier checkpoint."
@@ -78,7 +80,7 @@ def _fit_tuning(layer: Layer, draft: Draft) -> dict[str, Tensor]:
     parts = {}
     if layer.magnitude is not None:
         parts["magnitude"] = layer.magnitude
-    if layer.pair and (parts or all(half.any() for half in layer.pair)):
+    if layer.pair and (parts or all(map(peak_of, layer.pair))):
         parts["a"], parts["b"] = layer.pair
     elif layer.pair:
         draft.note("Dropped", "pairs that are all zero")

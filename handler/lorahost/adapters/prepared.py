@@ -88,6 +88,12 @@ class Prepared:
             return file.read(span.size)
 
 
+def peak_of(tensor: "Tensor") -> float:
+    """The largest magnitude, or NaN if there is one. A single pass, where `isfinite` alone takes four."""
+    lowest, highest = tensor.aminmax() if tensor.numel() else (0, 0)
+    return max(-float(lowest), float(highest))
+
+
 def write_prepared(
     path: Path,
     parts: Parts,
@@ -111,7 +117,7 @@ def write_prepared(
             key = f"{module}:{part}"
             tensors[key] = _narrowest(tensor) if tensor.is_floating_point() else tensor.clone()
             if tensor.is_floating_point():
-                peak = max(peak, (tensor.abs().max().item(), key))
+                peak = max(peak, (peak_of(tensor), key))
             if part == "a" or part.endswith("_a"):
                 rank = max(rank, tensor.shape[-2])
             elif part == "weight":
@@ -159,8 +165,8 @@ def _narrowest(tensor: "Tensor") -> "Tensor":
 
     wide = tensor.float()
     for dtype in (torch.bfloat16, torch.float16):
-        narrow = wide.to(dtype, memory_format=torch.contiguous_format)
-        if torch.equal(narrow.float(), wide):
-            return narrow
+        # The first row nearly always tells.
+        if all(torch.equal(part.to(dtype).float(), part) for part in (wide[:1], wide)):
+            return wide.to(dtype, memory_format=torch.contiguous_format)
     # A copy, because safetensors refuses tensors that share memory.
     return wide.clone(memory_format=torch.contiguous_format)

@@ -1,5 +1,6 @@
 """Reads an adapter's config and tensors from its local folder, running none of its code."""
 
+import math
 import pickle
 import struct
 import zipfile
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorahost.adapters.prepared import peak_of
 from lorahost.checkpoint.tensor_files import read_header, read_tensor
 from lorahost.errors import AdapterRefused, StorageError, StorageUnavailable, shown
 from lorahost.storage.base import disk_errors
@@ -55,7 +57,7 @@ def checked(key: str, tensor: Tensor) -> Tensor:
         )
     if tensor.dtype not in _WIDE_TYPES:
         tensor = tensor.float()
-    if not tensor.isfinite().all():
+    if not math.isfinite(peak_of(tensor)):
         raise AdapterRefused(
             f"{shown(key)} holds NaN or infinity. Training diverged or overflowed: use an earlier checkpoint."
         )
