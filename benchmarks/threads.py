@@ -2,9 +2,8 @@
 
 import os
 from contextlib import ExitStack
+from ctypes.util import find_library
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 
 from benchmarks.material import lora, smollm
 from benchmarks.report import Report, ratio, spread
@@ -18,15 +17,16 @@ def run(report: Report) -> None:
     variants = {
         "The defaults": {},
         "One thread fewer, as vLLM's default": {"OMP_NUM_THREADS": str(max(1, cores - 1))},
-        "Each thread bound to a core": {"OMP_PROC_BIND": "close"},
+        "Threads never bound to cores": {"VLLM_CPU_OMP_THREADS_BIND": "nobind"},
         "Idle threads sleep at once": {"OMP_WAIT_POLICY": "passive"},
     }
-    for library in Path(find_spec("vllm").origin).parent.glob("libs/libtcmalloc*"):
-        variants["tcmalloc, as vLLM ships it"] = {"LD_PRELOAD": str(library)}
+    for title, name in (("tcmalloc", "tcmalloc_minimal"), ("jemalloc", "jemalloc")):
+        if library := find_library(name):
+            variants[title] = {"LD_PRELOAD": library}
     with ExitStack() as running:
         trials = {}
         for title, variables in variants.items():
-            variables = variables | {"VLLM_CPU_OMP_THREADS_BIND": "auto"}
+            variables = {"VLLM_CPU_OMP_THREADS_BIND": "auto"} | variables
             server = Lorahost(model, adapters, variables=variables, dtype=report.dtype, max_loras=8)
             trials[title] = partial(send, running.enter_context(server), [*adapters] * 2)
             trials[title]()

@@ -48,7 +48,25 @@ class CpuWorker(CPUWorker):
         libc.malloc_trim(0)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        plan, cores = current_plan(), sorted(os.sched_getaffinity(0))
+        # OpenMP remakes a larger team's threads now and then, and those would inherit the first core.
+        if plan and plan.may_bind and len(cores) == torch.get_num_threads() == 2:
+            bind_team(cores)
         return super().compile_or_warm_up_model()
+
+
+def bind_team(cores: list[int]) -> None:
+    """Gives each thread of the caller's OpenMP team one of these cores.
+
+    With no core idle, Linux at times moves two of them onto one, where each spins waiting for the other.
+    OMP_PROC_BIND is no help: it would bind every process that imports torch.
+    """
+    openmp = ctypes.CDLL(torch._C.__file__)
+
+    def bind(_: object) -> None:
+        os.sched_setaffinity(0, {cores[openmp.omp_get_thread_num()]})
+
+    openmp.GOMP_parallel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(bind), None, len(cores), 0)
 
 
 def _share_of_cores(rank: int, ranks: int) -> tuple[list[int], int]:

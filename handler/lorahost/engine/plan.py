@@ -18,6 +18,7 @@ class Plan(BaseModel):
     log_format: str = "text"
     # The cores that the user gave each rank, and the number of threads; either may be left to us.
     cores: list[list[int]] = []
+    may_bind: bool = True
     threads: int | None = None
 
     @property

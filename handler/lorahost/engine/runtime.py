@@ -80,6 +80,7 @@ def set_up_process(settings: Settings, work: Path, *, forking: bool = True) -> P
         forced["VLLM_PLUGINS"] = f"{plugins},lorahost".lstrip(",")
     if on_cpu():
         plan.threads, plan.cores = _threads(), _cores()
+        plan.may_bind = variable("VLLM_CPU_OMP_THREADS_BIND") != "nobind"
         # An OpenMP team does not survive a fork, so only the worker makes one.
         forced |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         # Compiling the sampler's helpers would hold up the first request for longer than start-up takes.

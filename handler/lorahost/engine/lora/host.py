@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lorahost.adapters.prepared import Summary
+from lorahost.checkpoint.destinations import prefer_huge_pages
 from lorahost.checkpoint.tensor_files import DTYPES
 from lorahost.engine.lora.batch import Parts, Site
 from lorahost.engine.lora.sites import Sites
@@ -69,6 +70,7 @@ def _read_whole(path: str, digest: str) -> mmap.mmap:
     try:
         with open(path, "rb") as file:
             data = mmap.mmap(-1, os.fstat(file.fileno()).st_size or 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            prefer_huge_pages(torch.frombuffer(data, dtype=torch.uint8))
             file.readinto(data)
     except OSError:
         raise Damaged from None
