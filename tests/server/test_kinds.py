@@ -62,6 +62,27 @@ def test_every_kind_is_exact_alone_and_in_a_mixed_batch(family, tiny, tmp_path, 
                 assert_close(found, expected[name])
 
 
+def test_the_base_is_the_same_with_the_features_on_as_off(server, sharded, tenants, tmp_path):
+    off = server.logprobs(None, LONG_PROMPT)
+    with Server(sharded, **ALL_FEATURES) as featured:
+        assert_close(featured.logprobs(None, LONG_PROMPT), off, 1e-5)
+        featured.register("all", SOUND["everything"](tenants.base, tmp_path / "all").src)
+        running, _ = featured.stream("all", 20_000)
+        with running:
+            assert_close(featured.logprobs(None, LONG_PROMPT), off, 1e-5)
+            assert featured.metric("lorahost_in_flight") >= 1
+
+
+def test_a_saved_head_in_16_bits(tenants, tmp_path):
+    folder = shutil.copytree(tenants.base, tmp_path / "model")
+    adapter = make_lora(folder, folder / "adapters/head", modules_to_save=["lm_head"])
+    expected = token_logprobs(load_peft(folder, adapter), PROMPT)
+    with Server(folder, dtype="bfloat16") as server:
+        assert re.search(r"feature vocabulary reserves \d", server.output)
+        tolerance = largest_difference(expected, tenants.expected(None)) / 10
+        assert_close(server.logprobs("head"), expected, tolerance)
+
+
 def test_a_mixture_takes_adapters_on_all_but_its_experts_on_a_cpu(tiny, tmp_path):
     base = tiny("mixtral")
     with Server(shard(base, tmp_path / "model", 2, dtype="bfloat16"), adapter_features="dora") as server:

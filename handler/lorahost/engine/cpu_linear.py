@@ -18,23 +18,26 @@ FEW_TOKENS = 2
 SOME_TOKENS = 128
 
 
+def lacks_kernels(dtype: torch.dtype) -> bool:
+    checks = {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported,
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported,
+    }
+    return platform.machine() == "x86_64" and dtype in checks and not checks[dtype]()
+
+
 def widen_where_slow() -> None:
     from vllm.model_executor.layers import utils
 
-    has_kernels = {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-    }
     vllms_choice = utils.dispatch_cpu_unquantized_gemm
 
     def choose(layer: Any, remove_weight: bool) -> None:
-        if layer.weight.ndim == 2 and not has_kernels.get(layer.weight.dtype, True):
+        if layer.weight.ndim == 2 and lacks_kernels(layer.weight.dtype):
             layer.cpu_linear = widened_linear
         else:
             vllms_choice(layer, remove_weight)
 
-    if platform.machine() == "x86_64":
-        utils.dispatch_cpu_unquantized_gemm = choose
+    utils.dispatch_cpu_unquantized_gemm = choose
 
 
 def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from vllm.lora.utils import from_layer, from_layer_logits_processor
 
+from lorahost.engine.cpu_linear import lacks_kernels, widened_linear
 from lorahost.engine.lora.batch import Batch, Parts, Seat
 from lorahost.engine.lora.cpu_punica import Pool
 
@@ -110,6 +111,7 @@ class Head:
             self.refused = dict.fromkeys(("rows", "weight"), "rows of a head with a bias cannot be replaced")
         self._replacements = _Replacements(batch, hidden)
         self._pool, self._layer = None, None
+        self._linear = widened_linear if batch.on_cpu and lacks_kernels(batch.dtype) else nn.functional.linear
         if batch.on_cpu:
             self._pool = Pool(batch.slots, batch.lora_config.max_lora_rank, hidden, [size], batch.dtype)
         elif size > _LARGEST_GPU_VOCABULARY:
@@ -152,7 +154,7 @@ class Head:
         y = y[:, :-1]
         if "vocabulary" in batch.in_use:
             for index in range(batch.buffers.vocabulary_slots):
-                whole = nn.functional.linear(hidden, replaced.matrices[index])
+                whole = self._linear(hidden, replaced.matrices[index], None)
                 y = torch.where(replaced.matrix_of[slots, None] == index, whole, y)
         return y
 
