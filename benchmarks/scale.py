@@ -10,15 +10,13 @@ from pathlib import Path
 
 from benchmarks.material import made, smollm, write_lora
 from benchmarks.report import Report, ratio, spread
-from benchmarks.servers import BASE, Lorahost, Server, Stock
-from benchmarks.startup import seconds_to_first_token
+from benchmarks.servers import Lorahost, Server, Stock
 from benchmarks.traffic import AT_ONCE, Timing, rates, send, zipf
 
 STORED, CALLED, IN_MEMORY, SLOTS = 10_000, 2_000, 64, 16
 
 
 def run(report: Report) -> None:
-    store, empty = made("smollm-store", _fill), made("empty-store", Path.mkdir)
     names = [f"t{number}" for number in range(CALLED)]
     rounds, generator = report.rounds(5), random.Random(0)
     traffic = {
@@ -32,7 +30,7 @@ def run(report: Report) -> None:
     with ExitStack() as running:
         trials = {}
         for kind in (Lorahost, Stock):
-            server = running.enter_context(_server(kind, store, report.dtype))
+            server = running.enter_context(with_store(kind, full_store(), report.dtype))
             send(server, warm_up, 1, 1)
             for count, lists in traffic.items():
                 trials[f"{kind.__name__} {count}"] = partial(_send_next, server, iter(lists))
@@ -42,21 +40,12 @@ def run(report: Report) -> None:
         rows.append((kind.__name__, spread(few), spread(many), ratio(many, few)))
     report.table([f"Tokens/s, {report.dtype}", f"Zipf over {SLOTS}", f"Zipf over {CALLED:,}", "Ratio"], rows)
 
-    def start(folder: Path) -> float:
-        return seconds_to_first_token(_server(Lorahost, folder, report.dtype), BASE)
-
-    none, full = report.in_turns({"none": partial(start, empty), "full": partial(start, store)}, 3).values()
-    report.table(
-        ["Start-up, s", "Empty store", f"{STORED:,} stored", "Ratio"],
-        [("Lorahost", spread(none), spread(full), ratio(full, none))],
-    )
-
 
 def _send_next(server: Server, lists: Iterator[list[str]]) -> Timing:
     return send(server, next(lists))
 
 
-def _server(kind: type[Server], store: Path, dtype: str) -> Server:
+def with_store(kind: type[Server], store: Path, dtype: str) -> Server:
     options = {
         "dtype": dtype,
         "enable_lora": True,
@@ -68,6 +57,10 @@ def _server(kind: type[Server], store: Path, dtype: str) -> Server:
         return Lorahost(smollm(), adapter_store=store, **options)
     variables = {"VLLM_PLUGINS": "lora_filesystem_resolver", "VLLM_LORA_RESOLVER_CACHE_DIR": str(store)}
     return Stock(smollm(), variables=variables, **options)
+
+
+def full_store() -> Path:
+    return made("smollm-store", _fill)
 
 
 def _fill(store: Path) -> None:

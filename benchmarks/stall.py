@@ -7,7 +7,7 @@ import uuid
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from statistics import median
+from typing import NamedTuple
 
 import torch
 
@@ -16,7 +16,8 @@ from benchmarks.report import Report, spread
 from benchmarks.servers import BASE, Lorahost, Server, Stock
 from benchmarks.traffic import patient_session, stream
 
-_QUIET_SECONDS = 3
+_SHORTEST_WINDOW = 3
+_SETTLING_SECONDS = 1
 
 
 def run(report: Report) -> None:
@@ -27,42 +28,57 @@ def run(report: Report) -> None:
             Lorahost(smollm(), threads=threads, **options) as ours,
             Stock(smollm(), threads=threads, **options) as stock,
         ):
-            trials = {type(server).__name__: partial(_growth, server) for server in (ours, stock)}
-            for warm_up in trials.values():
-                warm_up()
-            own, peer = report.in_turns(trials, 5).values()
-        (own_gaps, own_waits), (peer_gaps, peer_waits) = zip(*own, strict=True), zip(*peer, strict=True)
-        shown = [spread(own_gaps, 0), spread(peer_gaps, 0), f"{median(own_gaps) / median(peer_gaps):.2f}"]
-        rows.append((title, *shown, f"{median(own_waits):.1f} / {median(peer_waits):.1f}"))
-    report.table(["Cores to spare", "lorahost, ms", "Stock vLLM, ms", "Ratio", "Registering, s"], rows)
+            # A longer watch meets longer gaps by chance alone, so every watch has the same length.
+            window = max(_SHORTEST_WINDOW, *(_watch(server, 0).seconds for server in (ours, stock)))
+            trials = {type(server).__name__: partial(_watch, server, window) for server in (ours, stock)}
+            watches = report.in_turns(trials, 5)
+        for name, own in watches.items():
+            columns = [spread(column, 0) for column in list(zip(*own, strict=True))[:3]]
+            rows.append((title, name, f"{window:.0f}", *columns, spread(watch.seconds for watch in own)))
+    heading = ["Cores to spare", "Server", "Watched, s", "Quiet, ms", "Registering, ms", "Growth, ms"]
+    report.table([*heading, "Registration, s"], rows)
 
 
-def _growth(server: Server) -> tuple[float, float]:
-    """The growth in ms, and the seconds that registering took."""
+class Watch(NamedTuple):
+    """A stream's longest gaps in ms, and how long the registration took."""
+
+    quiet: float
+    registering: float
+    growth: float
+    seconds: float
+
+
+def _watch(server: Server, window: float) -> Watch:
     large, arrivals = lora(smollm(), 128, dtype=torch.float32), []
     # Stock vLLM keeps the weights of a name that was unregistered, and would not read them again.
     name = uuid.uuid4().hex
 
-    async def register_beside_a_stream() -> tuple[float, float]:
+    async def register() -> float:
+        started = time.perf_counter()
+        await asyncio.to_thread(server.register, name, large)
+        return time.perf_counter() - started
+
+    async def watch() -> Watch:
         async with patient_session() as session:
             streaming = asyncio.create_task(stream(session, server, BASE, 8, 2000, arrivals))
-            await asyncio.sleep(1 + _QUIET_SECONDS)
-            started = time.perf_counter()
-            await asyncio.to_thread(server.register, name, large)
-            ended = time.perf_counter()
-            while arrivals[-1] < ended and not streaming.done():
-                await asyncio.sleep(0.01)
+
+            async def longest_gap_since(first: int) -> float:
+                last = len(arrivals)
+                while len(arrivals) == last and not streaming.done():
+                    await asyncio.sleep(0.01)
+                return 1000 * max(later - earlier for earlier, later in pairwise(arrivals[first - 1 :]))
+
+            await asyncio.sleep(_SETTLING_SECONDS)
+            first = len(arrivals)
+            await asyncio.sleep(window)
+            quiet, first = await longest_gap_since(first), len(arrivals)
+            seconds, _ = await asyncio.gather(register(), asyncio.sleep(window))
+            registering = await longest_gap_since(first)
             streaming.cancel()
             with suppress(asyncio.CancelledError):
                 await streaming
-        return started, ended
+        return Watch(quiet, registering, registering - quiet, seconds)
 
-    def longest(start: float, stop: float) -> float:
-        return max(
-            later - earlier for earlier, later in pairwise(arrivals) if start < later and earlier < stop
-        )
-
-    started, ended = asyncio.run(register_beside_a_stream())
+    watched = asyncio.run(watch())
     server.unregister(name)
-    quiet = longest(started - _QUIET_SECONDS, max(arrival for arrival in arrivals if arrival < started))
-    return 1000 * (longest(started, ended) - quiet), ended - started
+    return watched
