@@ -88,7 +88,7 @@ def shard(
     with tempfile.TemporaryDirectory() as empty, _progress() as progress:
         settings = read_settings(Path(source if is_folder else empty), flags=flags)
         # The argument outranks variables that name another model.
-        if is_folder and (Path(source) / "config.json").exists():
+        if is_folder and os.path.exists(Path(source, "config.json")):
             settings = settings.model_copy(update={"model_id": None})
         manifest = shard(
             settings.model_copy(update={"chunks_uri": None}), dest, overwrite=overwrite, progress=progress

@@ -125,6 +125,13 @@ def test_start_up_adapters_that_cannot_be_served_stop_it(folder, tenants):
     assert "Adapter 'wide'" in Server(folder).refusal()
 
 
+@pytest.mark.parametrize("option", ["model_id={}", "lora_adapters=a={}"])
+def test_a_name_too_long_for_a_file_is_refused_as_any_missing_one(option, folder):
+    (folder / "serving.properties").write_text("option." + option.format("ÿ" * 200))
+    refused = lorahost("check", folder, status=1)
+    assert "Traceback" not in refused.output and "ÿÿÿ" in refused.last_line
+
+
 def test_a_port_in_use_and_a_start_that_takes_too_long(folder, prefix, s3):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in lorahost("serve", folder, "--port", taken.getsockname()[1], status=1).last_line

@@ -1,5 +1,6 @@
 """Where adapters are, learnt from listings alone: at start-up, in the store, and within allowed sources."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -39,7 +40,7 @@ def start_up_adapters(settings: Settings, model_source: Source) -> dict[str, str
                 listed.append((entry[: len(entry) - len(suffix)], f"{store.location}/{entry}"))
     for name, src in settings.lora_adapters:
         inside = settings.folder / src
-        listed.append((name, str(inside) if "://" not in src and inside.exists() else src))
+        listed.append((name, str(inside) if "://" not in src and os.path.exists(inside) else src))
     sources: dict[str, str] = {}
     for name, src in listed:
         if not is_name(name) or name in base_names(settings):

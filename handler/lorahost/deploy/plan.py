@@ -1,6 +1,7 @@
 """Checks a model folder against the hardware asked for, and sizes the endpoint. Changes nothing."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -183,7 +184,7 @@ def _model_inside_folder(settings: Settings, request: Request) -> Path | None:
     source = Path(settings.model_source)
     if settings.model_id is None:
         inside = Path()
-    elif "://" in settings.model_id or not source.is_dir():
+    elif "://" in settings.model_id or not os.path.isdir(source):
         inside = None
     else:
         inside = Path(settings.model_id)

@@ -6,6 +6,7 @@ those are swapped, and everything else is shared.
 
 import copy
 import json
+import os
 import tempfile
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -53,7 +54,7 @@ class Voice:
         try:
             with vllm_errors():
                 template = options.get("chat_template", "")
-                if len(template) < 256 and template and (settings.folder / template).is_file():
+                if os.path.isfile(settings.folder / template):
                     template = settings.folder / template
                 options["chat_template"] = load_chat_template(template or None)
                 voice = cls(llm, options, size, min(settings.max_input_tokens or longest, longest))

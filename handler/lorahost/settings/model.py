@@ -1,5 +1,6 @@
 """The settings that lorahost itself acts on. docs/settings.md describes each."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
@@ -123,7 +124,8 @@ class Settings(BaseModel):
         if self.model_id is None:
             return str(self.folder)
         inside = self.folder / self.model_id
-        return str(inside) if "://" not in self.model_id and inside.is_dir() else self.model_id
+        # Path.is_dir raises on a name that is too long, or a folder that may not be read.
+        return str(inside) if "://" not in self.model_id and os.path.isdir(inside) else self.model_id
 
     @property
     def host_slots(self) -> int:
