@@ -12,6 +12,7 @@ BENCHMARKS = {
     "features": "the cost of DoRA and each other adapter feature",
     "threads": "threads, binding and allocator on the CPU",
     "overhead": "the HTTP layer's own cost",
+    "probes": "the slowest health probe while one caller asks for much",
     "loading": "2 GiB of weights from S3 and from disk, and peak memory",
     "startup": "from process start to the first adapter token",
     "scale": "throughput with 10,000 adapters in a store",

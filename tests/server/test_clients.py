@@ -139,6 +139,25 @@ def test_openais_client(server, tenants):
         client.completions.create(model="a", prompt=[10**6], stream=True)
 
 
+def test_a_reply_with_many_logprobs_equals_its_stream(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    asked = {"model": "a", "max_tokens": 300, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    calls = (
+        (client.completions, {"prompt": TEXT, "logprobs": 3}, lambda scores: scores.token_logprobs),
+        (
+            client.chat.completions,
+            {"messages": MESSAGES, "logprobs": True, "top_logprobs": 3},
+            lambda scores: [token.logprob for token in scores.content],
+        ),
+    )
+    for route, own, numbers in calls:
+        whole = route.create(**asked, **own)
+        pieces = [chunk.choices[0].logprobs for chunk in route.create(**asked, **own, stream=True)]
+        streamed = [number for piece in pieces if piece for number in numbers(piece)]
+        assert (whole.model, whole.usage.completion_tokens, len(streamed)) == ("a", 300, 300)
+        assert numbers(whole.choices[0].logprobs) == pytest.approx(streamed, abs=1e-4)
+
+
 def test_tools_and_structured_output_for_an_adapter(server):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
     asked = {"model": "a", "messages": MESSAGES, "max_tokens": 200, "temperature": 0, "logit_bias": NO_SPACES}

@@ -88,7 +88,7 @@ class Boundary:
             raise Unauthorized("Send the key as `Authorization: Bearer KEY`, or as `X-Api-Key: KEY`.")
         if access != "watch" and (self._closed or self.service.engine.failure):
             raise ShuttingDown
-        call.patience = None if access == "admin" else settings.predict_timeout
+        call.patience = settings.predict_timeout if access == "inference" else None
         try:
             with self._admitted(call, access):
                 async with asyncio.timeout(call.patience) as call.deadline:

@@ -14,6 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from lorahost import __version__
 from lorahost.adapters.prepared import Prepared
 from lorahost.checkpoint.layout import Layout
+from lorahost.engine.backlog import share_the_loop
 from lorahost.engine.failures import vllm_errors
 from lorahost.engine.plan import Plan
 from lorahost.engine.voice import Voice
@@ -55,6 +56,7 @@ class Engine:
 
     async def open(self) -> None:
         """Once, in the event loop that will use the engine."""
+        share_the_loop(self._llm.engine_core)
         self._llm._run_output_handler()
         await self._llm.get_supported_tasks()
         if set(await self._each_worker("version")) != {__version__}:

@@ -8,6 +8,7 @@ from typing import Any
 from vllm.lora.request import LoRARequest
 from vllm.renderers import TokenizeParams
 
+from lorahost.engine.backlog import Backlog
 from lorahost.engine.client import Resident
 from lorahost.engine.failures import vllm_errors
 from lorahost.engine.voice import Voice
@@ -51,13 +52,13 @@ class Model:
             self._running.add(request_id)
             with vllm_errors():
                 options["lora_request"] = self._lora
-                outputs = await self._llm.add_request(request_id, prompt, sampling, **options)
+                outputs = Backlog(await self._llm.add_request(request_id, prompt, sampling, **options))
                 self.prompt_tokens += len(prompt.get("prompt_token_ids", ()))
                 processor = self._llm.output_processor
                 choices = processor.external_req_ids.get(request_id, ())
                 statistics = [processor.request_states[choice].stats for choice in choices]
                 while request_id in self._running:
-                    output = outputs.get_nowait() or await outputs.get()
+                    output = await outputs.next()
                     if any(own.is_corrupted for own in [output.metrics, *statistics]) or _has_nan(output):
                         raise GenerationFailed(
                             "The model's numbers overflowed on this request. Use a wider option.dtype, "

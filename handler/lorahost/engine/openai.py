@@ -8,14 +8,13 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from lorahost.engine.failures import vllm_errors
+from lorahost.engine.whole_replies import Chat, Completions, LargeReply
 from lorahost.errors import GenerationFailed, InvalidRequest, shown
 
 if TYPE_CHECKING:
@@ -57,8 +56,8 @@ class OpenAILayer:
         }
         models = OpenAIServingModels(llm, [])
         role = options.get("response_role", "assistant")
-        self._chat = OpenAIServingChat(llm, models, role, **shared, **templates)
-        self._completion = OpenAIServingCompletion(llm, models, request_logger=None, **shared)
+        self._chat = Chat(llm, models, role, **shared, **templates)
+        self._completion = Completions(llm, models, request_logger=None, **shared)
 
     async def answer(self, request: Any, model: "Model") -> Json | AsyncGenerator[Json, None]:
         chat = isinstance(request, ChatCompletionRequest)
@@ -67,6 +66,8 @@ class OpenAILayer:
         serving.models.base_model_paths = [BaseModelPath(model.name, model.name)]
         with vllm_errors():
             reply = await (serving.create_chat_completion if chat else serving.create_completion)(request)
+            if isinstance(reply, LargeReply):
+                return _checked(await reply.dumped(), model)
         if (task := asyncio.current_task()) and task.cancelling():
             # vLLM has turned the cancellation into a reply.
             raise asyncio.CancelledError
