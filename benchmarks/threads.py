@@ -16,6 +16,7 @@ def run(report: Report) -> None:
     adapters = {f"a{seed}": lora(model, 16 if seed % 2 else 8, seed) for seed in range(8)}
     variants = {
         "The defaults": {},
+        "The defaults again, which shows the noise": {},
         "One thread fewer, as vLLM's default": {"OMP_NUM_THREADS": str(max(1, cores - 1))},
         "Threads never bound to cores": {"VLLM_CPU_OMP_THREADS_BIND": "nobind"},
         "Idle threads sleep at once": {"OMP_WAIT_POLICY": "passive"},
@@ -30,7 +31,7 @@ def run(report: Report) -> None:
             server = Lorahost(model, adapters, variables=variables, dtype=report.dtype, max_loras=8)
             trials[title] = partial(send, running.enter_context(server), [*adapters] * 2)
             trials[title]()
-        timings = report.in_turns(trials, 5)
+        timings = report.in_turns(trials, 10)
     usual = rates(timings["The defaults"])
     report.table(
         [report.dtype, "Tokens/s", "Over the defaults"],
