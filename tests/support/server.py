@@ -19,11 +19,15 @@ from tests.support.commands import Command
 
 PROMPT = [17, 250, 3, 99, 128, 42, 280, 7, 64, 200, 11, 31]
 VERSION = "X-Lorahost-Adapter-Version"
+_reserved = []
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """It stays bound, so Linux hands it to no one else. A server with SO_REUSEADDR can still listen."""
+    _reserved.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def until(condition, seconds=60):
