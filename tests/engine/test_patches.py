@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import vllm
 from vllm.lora.layers import LoRAMapping
 
+from lorahost.engine.client import Engine
 from lorahost.engine.lora.batch import Batch
 from lorahost.engine.lora.cpu_punica import CpuPunica
 from lorahost.engine.lora.manager import Manager
@@ -22,6 +24,18 @@ RUNNERS = ("v1/worker/gpu_model_runner.py", "v1/worker/gpu/model_runner.py")
 
 def source(path):
     return (Path(vllm.__file__).parent / path).read_text()
+
+
+def test_a_worker_that_ends_as_vllm_kills_it_does_not_fail_the_shutdown():
+    assert re.search(r"suppress\(ProcessLookupError\):[^)]*child\.name\(\)", source("utils/system_utils.py"))
+    asked = []
+
+    def shutdown(timeout):
+        asked.append(timeout)
+        raise psutil.NoSuchProcess(1)
+
+    Engine.close(SimpleNamespace(_llm=SimpleNamespace(shutdown=shutdown)))
+    assert len(asked) == 1
 
 
 def test_the_table_of_options_is_vllms():

@@ -4,10 +4,12 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -68,7 +70,10 @@ class Engine:
         return (self._cause() or "its process ended") if self._llm.errored else None
 
     def close(self) -> None:
-        self._llm.shutdown(timeout=2)
+        # vLLM kills the workers one by one, and trips over one that has ended meanwhile. What it then
+        # leaves has had SIGTERM, and ends with this process at the latest.
+        with suppress(psutil.NoSuchProcess):
+            self._llm.shutdown(timeout=2)
 
     async def describe(self, layout: Layout) -> tuple[dict[str, str], Counter[str]]:
         """What adapters cannot change and why, and the bytes that each feature takes on the fullest rank."""
