@@ -54,6 +54,22 @@ class CpuWorker(CPUWorker):
             bind_team(cores)
         return super().compile_or_warm_up_model()
 
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """Samples a step's tokens, without drawing from the seed of a request that is still in its prompt.
+
+        vLLM samples for such a request too, discards the token and rewinds the generator, which only
+        CUDA's generators allow. Hidden for this step, the generator needs no rewinding.
+        """
+        if self.use_v2_model_runner:
+            return super().sample_tokens(grammar_output)
+        generators = self.model_runner.input_batch.generators
+        in_prompt = self.model_runner.discard_request_mask.np
+        hidden = {row: generators.pop(row) for row in list(generators) if in_prompt[row]}
+        try:
+            return super().sample_tokens(grammar_output)
+        finally:
+            generators.update(hidden)
+
 
 def bind_team(cores: list[int]) -> None:
     """Gives each thread of the caller's OpenMP team one of these cores.

@@ -117,6 +117,12 @@ class Model:
             raise InvalidRequest(
                 f"Token id {max(ids)} is outside the vocabulary of {self._vocab_size} tokens."
             )
+        for name in ("kv_transfer_params", "ec_transfer_params"):
+            # vLLM reads these two out of `vllm_xargs` without checking their type.
+            if not isinstance((sampling.extra_args or {}).get(name, {}), dict):
+                raise InvalidRequest(
+                    f"`{name}` does not belong in `vllm_xargs`. Make it a field of the body."
+                )
         own_vocabulary = self.voice.own_tokenizer or self._vocab_size != self.voice.vocab_size
         if sampling.structured_outputs and own_vocabulary:
             raise InvalidRequest(
