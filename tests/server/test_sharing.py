@@ -2,13 +2,16 @@
 
 import json
 import shutil
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import pytest
 
 from tests.server.test_life_cycle import cached, packed
 from tests.support.server import VERSION, Server, keys_under, together, until, upload
+from tests.support.stand_ins import FaultyS3
 from tests.support.zoo_peft import WEIGHTS
 
 OUTAGE = (503, "ServiceUnavailable")
@@ -165,3 +168,67 @@ def test_a_damaged_registry_is_never_written_over(sharded, tenants, tmp_path):
         assert "Upgrade" in server.register("b", tenants["b"], status=424).text
         tenants.assert_served(server, "a", "a")
     assert "format 2" in Server(sharded, adapter_registry=tmp_path).refusal() and index.read_text() == newer
+
+
+@pytest.mark.parametrize("later_changes", [1, 64])
+def test_a_lost_reply_deletes_nothing_that_the_index_names(later_changes, sharded, tenants, prefix, s3):
+    cut_off, reconnected = threading.Event(), threading.Event()
+
+    def lose_the_reply_then_stall(method, path):
+        if method == "PUT" and path.endswith("index.json") and not cut_off.is_set():
+            cut_off.set()
+            return "lose"
+        if cut_off.is_set():
+            reconnected.wait(60)
+        return None
+
+    with (
+        Server(sharded, adapter_registry=prefix, variables=s3.variables) as one,
+        Server(sharded, adapter_registry=prefix, **QUICK) as two,
+        ThreadPoolExecutor() as pool,
+    ):
+        two.register("busy", tenants["b"])
+        s3.fault = lose_the_reply_then_stall
+        registering = pool.submit(one.post, "/adapters", {"name": "x", "src": str(tenants["a"])})
+        until(lambda: "x" in two.listed())
+        two.register("same-weights", tenants["a"])
+        for number in range(later_changes):
+            two.admin("POST", "/adapters/busy/update", pin=number % 2 == 0)
+        reconnected.set()
+        answer = registering.result()
+    with Server(sharded, adapter_registry=prefix) as fresh:
+        tenants.assert_served(fresh, "same-weights", "a")
+        tenants.assert_served(fresh, "x", "a")
+    assert answer.ok, answer.text
+
+
+def test_an_index_that_is_briefly_absent_is_an_outage(sharded, tenants, tmp_path):
+    mount, away = tmp_path / "mount", tmp_path / "away"
+    with Server(sharded, adapter_registry=mount / "registry", **QUICK) as server:
+        server.register("a", tenants["a"])
+        mount.rename(away)
+        assert "index.json" in server.register("b", tenants["b"], status=503).text
+        until(lambda: server.metric("lorahost_registry_age_seconds") > 1)
+        tenants.assert_served(server, "a", "a")
+        assert not mount.exists() and "Serving the adapters that were last seen" in server.output
+        away.rename(mount)
+        server.register("b", tenants["b"])
+        assert sorted(server.listed()) == ["a", "b"]
+    (mount / "registry/index.json").unlink()
+    assert "index.json" in Server(sharded, adapter_registry=mount / "registry").refusal()
+
+
+def test_polling_goes_on_after_a_tls_error(sharded, tenants, prefix, tmp_path):
+    with (
+        FaultyS3(certificate_folder=tmp_path) as s3,
+        Server(sharded, adapter_registry=prefix, variables=s3.variables, **QUICK) as one,
+        Server(sharded, adapter_registry=prefix) as two,
+    ):
+        two.register("a", tenants["a"])
+        until(lambda: "a" in one.listed())
+        s3.fault = lambda *_: "garble"
+        two.register("b", tenants["b"])
+        until(lambda: "SSLError" in one.output)
+        s3.fault = lambda *_: None
+        until(lambda: "b" in one.listed(), 20)
+        assert "traceback" not in one.output

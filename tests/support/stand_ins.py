@@ -3,14 +3,19 @@
 import hashlib
 import json
 import os
+import ssl
 import threading
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import trustme
+
 
 class _Listening:
+    tls = None
+
     def __enter__(self):
         owner = self
 
@@ -30,7 +35,9 @@ class _Listening:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self._server.socket.listen(128)
         self._server.handle_error = lambda *_: None
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if self.tls:
+            self._server.socket = self.tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self._server.server_port}"
         self.closed = threading.Event()
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
         return self
@@ -89,17 +96,24 @@ class FaultyS3(_Listening):
     """Stands before another S3. `fault(method, path)` returns None to pass a request on, or what to do:
 
     (status, code) answers with that error. "reset" and "stall" send half of the body, then close or wait.
-    "lose" passes the request on and closes without a reply.
+    "lose" passes the request on and closes without a reply. "garble" sends half, then bytes that are not TLS.
+
+    With a `certificate_folder` it speaks TLS, under an authority whose certificate it writes there.
     """
 
-    def __init__(self, upstream=None):
+    def __init__(self, upstream=None, certificate_folder=None):
         self._upstream = urlsplit(upstream or os.environ["AWS_ENDPOINT_URL"]).netloc
         self.fault = lambda method, path: None
-        self.seen = []
+        self.seen, self._trust = [], {}
+        if certificate_folder:
+            authority, self.tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            authority.issue_cert("127.0.0.1").configure_cert(self.tls)
+            self._trust = {"AWS_CA_BUNDLE": str(certificate_folder / "authority.pem")}
+            authority.cert_pem.write_to_path(self._trust["AWS_CA_BUNDLE"])
 
     @property
     def variables(self):
-        return {"AWS_ENDPOINT_URL": self.url}
+        return {"AWS_ENDPOINT_URL": self.url} | self._trust
 
     def once_each(self, fault, part):
         """For the first GET of each path that contains `part`. Returns the paths that it has struck."""
@@ -133,5 +147,7 @@ class FaultyS3(_Listening):
         request.close_connection = fault is not None
         if fault != "lose":
             _send(request, reply.status, content, kept, cut=len(content) // 2 if fault else None)
+        if fault == "garble":
+            os.write(request.connection.fileno(), b"not a TLS record")
         if fault == "stall":
             self.closed.wait(120)

@@ -6,18 +6,20 @@ docs/registry-format.md is its specification.
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lorahost.adapters.prepared import Prepared, open_prepared
 from lorahost.adapters.records import Digest, Record
 from lorahost.checkpoint.versioned import parse_versioned
-from lorahost.errors import MissingFile, NoRoom, StorageError
+from lorahost.errors import MissingFile, NoRoom, StorageError, StorageUnavailable
 from lorahost.storage import open_store
 
 FORMAT = 1
 INDEX = "index.json"
+# An empty file that says there has been an index, so that a lost index is not taken for a new registry.
+CREATED = "index.json.created"
 MAX_INDEX_BYTES = 64 * 2**20
 _REMEMBERED_CHANGES = 64
 
@@ -45,21 +47,57 @@ class Index(BaseModel):
     def digests(self) -> set[str]:
         return {version.digest for record in self.adapters.values() if record for version in record.versions}
 
-    def changed(self, change: str, adapters: dict[str, Record | None], uploaded: dict[str, str]) -> "Index":
-        changes = (*self.changes, change)[-_REMEMBERED_CHANGES:]
-        index, keys = (
-            self.model_copy(update={"changes": changes, "adapters": adapters}),
-            self.contents | uploaded,
-        )
-        return index.model_copy(
-            update={"contents": {digest: keys[digest] for digest in sorted(index.digests())}}
-        )
-
 
 class Snapshot(NamedTuple):
     state: Index
     # The index file's version; None while there is no file.
     version: str | None
+
+
+class Change:
+    """One change to the index, through all its attempts to be written.
+
+    A write that seems to have lost a race may have landed, with only its reply lost. So what became of a
+    write, and which content may be deleted, is judged from an index that was read afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._id = uuid.uuid4().hex
+        # Digest -> the key of the content that was uploaded for this change.
+        self.uploaded: dict[str, str] = {}
+        # The index that the latest write was to replace.
+        self._over: Snapshot | None = None
+
+    def next_index(self, over: Snapshot, adapters: dict[str, Record | None], stored: dict[str, str]) -> Index:
+        """The index to write over `over`. `stored` is its content that needs no new upload."""
+        self._over = over
+        changes = (*over.state.changes, self._id)[-_REMEMBERED_CHANGES:]
+        index = over.state.model_copy(update={"changes": changes, "adapters": adapters})
+        keys = over.state.contents | self.uploaded | stored
+        return index.model_copy(
+            update={"contents": {digest: keys[digest] for digest in sorted(index.digests())}}
+        )
+
+    def outcome(self, now: Snapshot) -> Literal["stored", "not stored", "unknown"]:
+        """The outcome is unknown if the index no longer lists its changes as far back as our write."""
+        if self._over is None:
+            return "not stored"
+        earlier, listed = self._over.state.changes, now.state.changes
+        if self._id in listed:
+            return "stored"
+        reaches_back = earlier[-1] in listed if earlier else len(listed) < _REMEMBERED_CHANGES
+        return "not stored" if reaches_back else "unknown"
+
+    def unreferenced(self, now: Snapshot) -> set[str]:
+        """The keys that this change uploaded or replaced, and that no index can name again."""
+        if self._over is None:
+            return set(self.uploaded.values())
+        if self._over.version == now.version:
+            # The write may yet land, for as long as the index that it was to replace is there.
+            return set()
+        return {*self.uploaded.values(), *self._over.state.contents.values()} - set(
+            now.state.contents.values()
+        )
 
 
 def parse_index(data: bytes) -> Index:
@@ -79,23 +117,39 @@ class Registry:
 
     def __init__(self, location: str) -> None:
         self._store = open_store(location, "the adapter registry")
+        self._is_marked = False
 
     def read(self, known: Snapshot) -> Snapshot:
         """One request, which transfers nothing while the index is unchanged."""
-        try:
-            found = self._store.read_if_changed(INDEX, known.version, MAX_INDEX_BYTES)
-        except MissingFile:
-            return known if known.version is None else Snapshot(Index(), None)
+        with suppress(MissingFile):
+            return self._read(known)
+        if known.version is None and not self._store.stat(CREATED):
+            return known
+        # Once more, as the first index may have been written just now.
+        with suppress(MissingFile):
+            return self._read(known)
+        raise StorageUnavailable(
+            f"{INDEX} of the adapter registry is gone. Restore it or its mount. To start an empty registry, "
+            f"delete {CREATED} too and restart every replica."
+        )
+
+    def _read(self, known: Snapshot) -> Snapshot:
+        found = self._store.read_if_changed(INDEX, known.version, MAX_INDEX_BYTES)
         return Snapshot(parse_index(found[0]), found[1]) if found else known
 
     def write(self, index: Index, over: Snapshot) -> Snapshot | None:
-        """None if another writer came first."""
+        """None if the index is no longer `over`: another writer came first, or this write landed twice."""
         data = index.model_dump_json().encode()
         if len(data) > MAX_INDEX_BYTES:
             raise NoRoom(
                 "The registry's index is full. Remove adapters, or serve them from option.adapter_store."
             )
         version = self._store.write_if(INDEX, data, over.version)
+        if version and not self._is_marked:
+            # The change has been made, and the next one tries this again.
+            with suppress(StorageError):
+                self._store.write(CREATED, b"")
+                self._is_marked = True
         return Snapshot(index, version) if version else None
 
     def upload(self, prepared: Prepared) -> str:

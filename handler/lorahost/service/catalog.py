@@ -4,13 +4,12 @@ import asyncio
 import logging
 import random
 import time
-import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from lorahost.adapters.records import UPLOAD, Record, Version
-from lorahost.adapters.registry import DamagedContent, Index, Registry, Snapshot
-from lorahost.errors import Overloaded, StorageError, shown
+from lorahost.adapters.registry import Change, DamagedContent, Index, Registry, Snapshot
+from lorahost.errors import Overloaded, StorageError, StorageUnavailable, shown
 from lorahost.service.intake import Intake
 from lorahost.service.metrics import Metrics
 from lorahost.service.tasks import Flights, detach
@@ -39,7 +38,8 @@ class Catalog:
         # Reads and writes of the index take turns, so that an older one never replaces a newer.
         self._turn = asyncio.Lock()
         self._reading: Flights[None] = Flights()
-        self._read_at = 0.0
+        # When the index was last asked for, and when that last succeeded.
+        self._read_at = self._confirmed_at = 0.0
         # Digests whose stored copy is bad. The next change to their adapter stores them again.
         self._damaged: set[str] = set()
 
@@ -48,6 +48,7 @@ class Catalog:
         self._adopt(self._snapshot)
         if self._registry:
             await self._refresh()
+            self._metrics.registry_age.set_function(lambda: time.monotonic() - self._confirmed_at)
             detach(self._poll())
 
     async def find(self, name: str) -> Record | None:
@@ -96,40 +97,51 @@ class Catalog:
         return {self.records[name].current.digest: name for name in names}
 
     async def _change_shared(self, registry: Registry, name: str, edit: Edit) -> Record | None:
-        change, record = uuid.uuid4().hex, None
-        uploaded: dict[str, str] = {}
-        # Keys that no index will name again.
-        spare: set[str] = set()
+        change, record = Change(), None
         try:
             for attempt in range(_WRITE_ATTEMPTS):
                 async with self._turn:
                     await self._read(registry)
-                    before = self._snapshot
-                    if change in before.state.changes:
+                    if self._was_stored(change, name, record):
                         return record
-                    spare = set(uploaded.values())
-                    record = edit(self.records.get(name))
-                    mendable = set(filter(self._tiers.has, self._damaged))
-                    known = (before.state.contents.keys() - mendable) | uploaded.keys()
-                    missing = [v for v in (record.versions if record else ()) if v.digest not in known]
+                    before, record = self._snapshot, edit(self.records.get(name))
+                    stored = self._sound_contents()
+                    versions = record.versions if record else []
+                    missing = [
+                        v for v in versions if v.digest not in stored and v.digest not in change.uploaded
+                    ]
                     if not missing:
-                        index = before.state.changed(change, self._with(name, record), uploaded)
-                        # A write that fails may have landed all the same.
-                        spare = set()
+                        index = change.next_index(before, self._with(name, record), stored)
                         if written := await asyncio.to_thread(registry.write, index, before):
                             self._adopt(written)
-                            self._damaged -= uploaded.keys()
-                            spare = {*before.state.contents.values(), *uploaded.values()}
-                            spare -= set(index.contents.values())
+                            self._damaged -= change.uploaded.keys()
                             return record
                 for version in missing:
-                    uploaded[version.digest] = await self._upload(registry, name, version)
+                    change.uploaded[version.digest] = await self._upload(registry, name, version)
                 if not missing:
                     await asyncio.sleep(random.uniform(0, min(1.0, 0.02 * 2**attempt)))
             raise Overloaded("Too many writers are changing the registry at once. Try again.")
         finally:
-            if spare:
-                await asyncio.to_thread(registry.discard, spare)
+            if keys := change.unreferenced(self._snapshot):
+                await asyncio.to_thread(registry.discard, keys)
+
+    def _was_stored(self, change: Change, name: str, record: Record | None) -> bool:
+        """Whether an earlier attempt to give `name` this record has landed."""
+        outcome = change.outcome(self._snapshot)
+        if outcome == "unknown" and self.records.get(name) != record:
+            # A second write could undo a later change, or name content that one has deleted.
+            raise StorageUnavailable(
+                f"The registry did not confirm the change to {shown(name)}, and has changed much since. "
+                "Look at the adapter, and try again."
+            )
+        return outcome != "not stored"
+
+    def _sound_contents(self) -> dict[str, str]:
+        """The registry's content by digest, without the damaged copies that this server can replace."""
+        contents = dict(self._snapshot.state.contents)
+        for digest in filter(self._tiers.has, self._damaged):
+            contents.pop(digest, None)
+        return contents
 
     async def _upload(self, registry: Registry, name: str, version: Version) -> str:
         with self._tiers.using(version.digest):
@@ -149,7 +161,10 @@ class Catalog:
     async def _poll(self) -> None:
         while True:
             await asyncio.sleep(self._settings.adapter_refresh_interval)
-            await self._reading.join("index", self._refresh_or_warn)
+            try:
+                await self._reading.join("index", self._refresh_or_warn)
+            except Exception:
+                log.exception("Reading the registry failed. It is read again at the next poll.")
 
     async def _refresh_or_warn(self) -> None:
         try:
@@ -165,6 +180,7 @@ class Catalog:
     async def _read(self, registry: Registry) -> None:
         self._read_at = time.monotonic()
         snapshot = await asyncio.to_thread(registry.read, self._snapshot)
+        self._confirmed_at = self._read_at
         if snapshot is not self._snapshot:
             self._adopt(snapshot)
 

@@ -34,6 +34,12 @@ class Metrics:
         self.in_flight = Gauge(
             "in_flight", "Requests running or waiting", namespace="lorahost", registry=registry
         )
+        self.registry_age = Gauge(
+            "registry_age_seconds",
+            "Since the registry last answered",
+            namespace="lorahost",
+            registry=registry,
+        )
         self._labelled: set[str] = set()
 
     def looked_up(self, tier: str, *, hit: bool) -> None:

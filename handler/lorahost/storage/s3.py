@@ -15,6 +15,7 @@ import boto3
 from boto3.exceptions import S3UploadFailedError
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from urllib3.exceptions import HTTPError
 
 from lorahost.errors import MissingFile, StorageError, StorageUnavailable, shown
 from lorahost.storage.base import Entry, Store, disk_errors, is_safe_name, safe_name
@@ -170,7 +171,7 @@ class S3Store(Store):
             ) from None
         except ParamValidationError:
             raise StorageError(f"{shown(subject)} is not a valid s3://bucket/prefix.") from None
-        except (BotoCoreError, S3UploadFailedError, HTTPException, OSError) as error:
+        except (BotoCoreError, S3UploadFailedError, HTTPError, HTTPException, OSError) as error:
             raise StorageUnavailable(
                 f"S3 failed on {subject} ({type(error).__name__}), also when retried. Try again later."
             ) from None
