@@ -23,6 +23,7 @@ from tests.support.models import (
     token_logprobs,
 )
 from tests.support.server import PROMPT, Server, keys_under, until, upload
+from tests.support.stand_ins import Hub
 from tests.support.zoo import SOUND, load_peft, make_lora
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -164,3 +165,60 @@ def test_the_stored_samples_of_format_1_still_serve(tmp_path):
         assert_close(server.logprobs("org/tenant"), expected["current"])
         server.admin("POST", "/adapters/org/tenant/rollback")
         assert_close(server.logprobs("org/tenant"), expected["previous"])
+
+
+def test_sharding_a_hub_model_brings_none_of_its_code(tenants, tmp_path):
+    source = shutil.copytree(tenants.base, tmp_path / "source")
+    (source / "model.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (source / "requirements.txt").write_text("something")
+    with Hub({"org/model": source}) as hub:
+        variables = hub.variables(tmp_path / "cache") | {"HF_TOKEN": Hub.TOKEN}
+        words = ["shard", "org/model", tmp_path / "model", "--tensor-parallel-degree=1"]
+        output = lorahost(*words, variables=variables, cold=True).output
+    with Server(tmp_path / "model"):
+        assert not (tmp_path / "ran").exists()
+    assert not (tmp_path / "model/requirements.txt").exists()
+    assert "model.py" in output and "--trust-remote-code" in output
+
+
+def test_a_trusted_source_keeps_its_code_and_settings(tenants, tmp_path, prefix):
+    source = shutil.copytree(tenants.base, tmp_path / "source")
+    (source / "model.py").write_text("theirs = True")
+    (source / "serving.properties").write_text("option.trust_adapter_code=true")
+    folder = shard(upload(source, prefix), tmp_path / "model", 1, "--trust-remote-code")
+    assert (folder / "model.py").read_text() == "theirs = True"
+    assert load_settings(folder, variables={}).settings.trust_adapter_code
+
+
+def test_only_the_users_own_folder_can_turn_code_on(tenants, tmp_path):
+    source, own = shutil.copytree(tenants.base, tmp_path / "source"), tmp_path / "own"
+    (source / "model.py").write_text("theirs = True")
+    theirs = [
+        "trust-remote-code=true",
+        "trust_adapter_code=true",
+        "worker_cls=their.Worker",
+        "entryPoint=x.py",
+    ]
+    harmless = ["max_loras=7", "max_model_len=64", "tool_call_parser=hermes"]
+    (source / "serving.properties").write_text("".join(f"option.{line}\n" for line in theirs + harmless))
+    own.mkdir()
+    (own / "model.py").write_text("mine = True")
+    (own / "serving.properties").write_text(f"option.model_id={source}\noption.scheduler_cls=my.Scheduler")
+    output = lorahost("shard", own, tmp_path / "model", "--tensor-parallel-degree=1").output
+    loaded = load_settings(tmp_path / "model", variables={})
+    settings = loaded.settings
+    assert not (settings.trust_remote_code or settings.trust_adapter_code or loaded.warnings)
+    assert settings.engine_options.keys() == {"max_model_len", "tool_call_parser", "scheduler_cls"}
+    assert settings.max_loras == 7 and "option.worker_cls" in output
+    assert (tmp_path / "model/model.py").read_text() == "mine = True"
+
+
+def test_no_key_is_copied_into_the_artifact(tenants, tmp_path):
+    source = tenants.beside(shutil.copytree(tenants.base, tmp_path / "source"), "a")
+    lines = "option.admin_key=hunter2\nAPI-KEY=hunter2\nserving.hf_token=hunter2\nenv=TOKEN=hunter2\n"
+    for name in ("serving.properties", "serving.properties.bak", ".env", "adapters/a/.env"):
+        (source / name).write_text(lines)
+    output = lorahost("shard", source, tmp_path / "model", "--tensor-parallel-degree=1").output
+    files = [path for path in (tmp_path / "model").rglob("*") if path.is_file()]
+    assert [path.name for path in files if b"hunter2" in path.read_bytes()] == []
+    assert "option.admin_key" in output and "without a key" in output and "hunter2" not in output

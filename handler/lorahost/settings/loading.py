@@ -72,13 +72,13 @@ def load_settings(
     environment = read_environment(variables)
     from_tgi, ignored = read_tgi_flags(tgi_flags)
 
-    from_file = _keyed(_read_file(folder), FILE_NAME)
+    from_file = _keyed(read_properties_file(folder), FILE_NAME)
     from_file |= {key.lower(): Given(value, "DJL") for key, value in (options or {}).items() if value}
     named = environment.fallbacks.get("model_id")
     if named and named.origin == "HF_MODEL_ID" and "model_id" not in from_file | environment.options:
         # DJL takes such a location as the model folder, with its own properties.
         remote = named.value.startswith("s3://") and read_remote
-        data = remote(named.value) if remote else _read_file(Path(named.value))
+        data = remote(named.value) if remote else read_properties_file(Path(named.value))
         from_file = _keyed(data, f"{FILE_NAME} in HF_MODEL_ID") | from_file
 
     given = environment.fallbacks | _resolve_aliases(environment.options | from_file) | environment.overrides
@@ -113,7 +113,7 @@ def load_settings(
     return LoadedSettings(settings, origins, _warnings(unknown, ignored))
 
 
-def _read_file(folder: Path) -> bytes | None:
+def read_properties_file(folder: Path) -> bytes | None:
     if not os.path.isdir(folder):
         return None
     try:
@@ -130,11 +130,12 @@ def _keyed(data: bytes | None, origin: str) -> dict[str, Given]:
     """Keys without their prefix. Where a name is given several ways, `option.` wins."""
     properties = parse_properties(data or b"")
     in_order = sorted(properties.items(), key=lambda pair: pair[0].startswith("option."))
-    return {
-        key.removeprefix("option.").removeprefix("serving.").replace("-", "_"): Given(value, origin)
-        for key, value in in_order
-        if value
-    }
+    return {setting_name(key): Given(value, origin) for key, value in in_order if value}
+
+
+def setting_name(key: str) -> str:
+    """A key of the properties file without its prefix, such as `max_loras` for `option.max-loras`."""
+    return key.removeprefix("option.").removeprefix("serving.").replace("-", "_")
 
 
 def _resolve_aliases(given: dict[str, Given]) -> dict[str, Given]:

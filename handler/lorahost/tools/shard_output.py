@@ -10,17 +10,15 @@ from lorahost.checkpoint.manifest import MANIFEST, Manifest
 from lorahost.checkpoint.model_files import UNFINISHED, ModelFiles
 from lorahost.errors import StorageError
 from lorahost.settings import FAST_LOADER, Settings
-from lorahost.settings.loading import ALIASES
-from lorahost.settings.properties import FILE_NAME, MAX_BYTES, format_properties, parse_properties
-from lorahost.storage import Entry, Store, open_store
+from lorahost.settings.loading import read_properties_file
+from lorahost.settings.properties import FILE_NAME, MAX_BYTES, format_properties
+from lorahost.storage import Store, open_store
 from lorahost.storage.folder import FolderStore
 from lorahost.storage.locations import is_within
+from lorahost.tools.shard_carry_over import CODE_FILES, carried_over, may_copy, may_hold_keys
 
 _CHUNK = re.compile(r"pp\d+-tp\d+/\d+\.chunk")
 _DEEPEST_ADAPTER_FILE = 5
-# They describe the source, and would contradict the chunks.
-_OF_THE_SOURCE = {"model_id", "revision", "chunks_uri", "load_format", "dtype", "quantize"}
-_DEGREES = {"tensor_parallel_degree", "pipeline_parallel_degree"}
 
 
 class Output:
@@ -44,45 +42,42 @@ class Output:
                 self.store.delete(f"shards/{entry.name}")
 
     def finish(self, settings: Settings, staged: Path, config: dict[str, Any], manifest: Manifest) -> None:
+        """Writes all that goes beside the chunks, and then the manifest."""
+        own_folder, source = FolderStore(settings.folder), self._model.source
+        is_trusted = settings.trust_remote_code or settings.model_id is None
         for entry in self._model.small_files:
-            if entry.name.lower() != FILE_NAME:
+            if may_copy(entry.name, is_trusted=is_trusted):
                 self.store.upload(entry.name, staged / entry.name)
+        for name in CODE_FILES:
+            if own_folder.stat(name):
+                self.store.upload(name, settings.folder / name)
         self.store.write("config.json", json.dumps(config, indent=2).encode())
-        homes = [self._model.source, FolderStore(settings.folder)]
-        for home in {home.location: home for home in homes if isinstance(home, Store)}.values():
-            for entry in list(home.child(FOLDER).entries(_DEEPEST_ADAPTER_FILE)):
-                self._copy(home.child(FOLDER), entry, f"{FOLDER}/{entry.name}", staged.parent)
-        self.store.write(FILE_NAME, self._properties(homes, manifest))
+
+        properties = carried_over(read_properties_file(settings.folder), is_trusted=True)
+        if isinstance(source, Store) and settings.model_id is not None:
+            self._copy_adapters(source, staged.parent)
+            properties = carried_over(source.read(FILE_NAME, MAX_BYTES), is_trusted=is_trusted) | properties
+        self._copy_adapters(own_folder, staged.parent)
+        self.store.write(FILE_NAME, format_properties(_properties_of(manifest) | properties))
         self.store.write(MANIFEST, manifest.model_dump_json().encode())
         self.store.delete(UNFINISHED)
 
-    def _copy(self, source: Store, entry: Entry, name: str, scratch: Path) -> None:
-        local = source.local_file(entry)
-        if local is None:
-            source.download(entry, local := scratch / "copy")
-        self.store.upload(name, local)
+    def _copy_adapters(self, home: Store, scratch: Path) -> None:
+        adapters = home.child(FOLDER)
+        for entry in list(adapters.entries(_DEEPEST_ADAPTER_FILE)):
+            if not may_hold_keys(entry.name):
+                local = adapters.local_file(entry)
+                if local is None:
+                    adapters.download(entry, local := scratch / "copy")
+                self.store.upload(f"{FOLDER}/{entry.name}", local)
 
-    def _properties(self, homes: list[Any], manifest: Manifest) -> bytes:
-        """The source's own settings carry over."""
-        given: dict[str, str] = {}
-        for home in homes:
-            if isinstance(home, Store):
-                given |= parse_properties(home.read(FILE_NAME, MAX_BYTES) or b"")
-        names = {key: key.removeprefix("option.").removeprefix("serving.") for key in given}
-        kept = {
-            key: given[key]
-            for key, name in names.items()
-            if ALIASES.get(name, name) not in _OF_THE_SOURCE | _DEGREES
-        }
-        ours = {
-            "option.load_format": FAST_LOADER,
-            "option.tensor_parallel_degree": str(manifest.tensor_parallel),
-            "option.pipeline_parallel_degree": str(manifest.pipeline_parallel),
-        }
-        # DJL reads this one key in its own case.
-        return format_properties(
-            ours | {key.replace("entrypoint", "entryPoint"): text for key, text in kept.items()}
-        )
+
+def _properties_of(manifest: Manifest) -> dict[str, str]:
+    return {
+        "option.load_format": FAST_LOADER,
+        "option.tensor_parallel_degree": str(manifest.tensor_parallel),
+        "option.pipeline_parallel_degree": str(manifest.pipeline_parallel),
+    }
 
 
 def _holds_only_leftovers(store: Store) -> bool:
