@@ -20,10 +20,10 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from benchmarks.s3_server import BUCKET
-from lorahost.engine.arguments import create_config
-from lorahost.engine.loaders import FilesLoader, ShardsLoader
-from lorahost.engine.plan import PLAN_VARIABLE, Plan, Weights
-from lorahost.engine.slicing import as_rank
+from lorahost.engine.sharding.single_rank import as_rank
+from lorahost.engine.vllm_config import create_config
+from lorahost.engine.worker.weight_loaders import FilesLoader, ShardsLoader
+from lorahost.engine.worker_env import WORKER_ENV_VARIABLE, WeightsLocation, WorkerEnv
 from lorahost.storage.s3 import client
 
 WEIGHTS = "model.safetensors"
@@ -52,9 +52,9 @@ def ours(source: Path, location: str, *, sharded: bool = True, endpoint: str | N
     client()
     loader = ShardsLoader if sharded else FilesLoader
     with tempfile.TemporaryDirectory() as work:
-        plan = Plan(work=Path(work), server=os.getpid())
-        plan.weights_note.write_text(Weights(location=location, files=[WEIGHTS]).model_dump_json())
-        os.environ[PLAN_VARIABLE] = plan.model_dump_json()
+        env = WorkerEnv(work=Path(work), server=os.getpid())
+        env.weights_file.write_text(WeightsLocation(location=location, files=[WEIGHTS]).model_dump_json())
+        os.environ[WORKER_ENV_VARIABLE] = env.model_dump_json()
         return _timed(source, lambda model, c: loader(c.load_config).load_weights(model, c.model_config))
 
 

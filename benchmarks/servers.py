@@ -18,7 +18,7 @@ import psutil
 import requests
 
 from benchmarks.report import progress
-from lorahost.engine.runtime import on_cpu
+from lorahost.engine.process_setup import on_cpu
 from tests.support.server import free_port
 
 BASE = "base"

@@ -21,9 +21,9 @@ from safetensors.torch import load_file
 from benchmarks.material import tiny
 from benchmarks.report import Report, progress
 from benchmarks.servers import BASE, Lorahost
-from lorahost.adapters.base import Base
-from lorahost.adapters.prepare import prepare_adapter
 from lorahost.checkpoint.layout import read_layout
+from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
+from lorahost.preparer.prepare import prepare_adapter
 from tests.support.models import largest_difference, load_model, token_logprobs
 from tests.support.server import VERSION, upload
 from tests.support.stand_ins import FaultyS3
@@ -188,7 +188,7 @@ def run(report: Report) -> None:
 
 
 def _versions(root: Path) -> tuple[dict[str, str], dict[str | None, object]]:
-    base = Base(read_layout(tiny()), tiny(), load_file(tiny() / "model.safetensors").get)
+    base = BaseCheckpoint(read_layout(tiny()), tiny(), load_file(tiny() / "model.safetensors").get)
     sources, references = {}, {None: load_model(tiny())}
     for seed in range(30):
         folder = make_lora(

@@ -37,16 +37,16 @@ def manifest(work: Path) -> Harness:
     """Also a registry's index, and a safetensors header, which are read the same way."""
     from lorahost.adapters.registry import parse_index
     from lorahost.checkpoint.manifest import parse_manifest
-    from lorahost.checkpoint.tensor_files import read_header
+    from lorahost.checkpoint.safetensors_io import read_header
     from lorahost.errors import LorahostError
-    from lorahost.storage import open_store
+    from lorahost.storage import open_storage
 
     def run(data: bytes) -> None:
         with suppress(LorahostError):
             parse_index(data).digests()
         with suppress(LorahostError):
             (work / "w").write_bytes(len(data).to_bytes(8, "little") + data + bytes(8))
-            read_header(open_store(str(work)), "w")
+            read_header(open_storage(str(work)), "w")
         parsed = parse_manifest(data)
         assert sum(chunk.size for chunk in parsed.all_chunks()) == parsed.size
 
@@ -64,7 +64,7 @@ def adapters(work: Path) -> Harness:
     """The first byte chooses a file of some format. The rest replaces it, or its header."""
     import torch
 
-    from lorahost.adapters.prepare import prepare_adapter
+    from lorahost.preparer.prepare import prepare_adapter
     from tests.adapters.conftest import base_of
     from tests.support.models import make_model
     from tests.support.zoo_broken import converted, pickled, small
@@ -114,11 +114,11 @@ def adapters(work: Path) -> Harness:
 def requests(_work: Path) -> Harness:
     from vllm.sampling_params import SamplingParams
 
-    from lorahost.api.bodies import parse_json
-    from lorahost.api.choosing import choose
-    from lorahost.api.parameters import Parameters
-    from lorahost.engine.failures import vllm_errors
-    from lorahost.engine.openai import parse_request
+    from lorahost.api.adapter_selection import choose
+    from lorahost.api.json_body import parse_json
+    from lorahost.api.protocols.lmi_tgi_parameters import Parameters
+    from lorahost.engine.frontend.openai_layer import parse_request
+    from lorahost.engine.frontend.vllm_errors import vllm_errors
     from lorahost.settings import Settings
 
     settings = Settings(folder=Path())
@@ -131,7 +131,7 @@ def requests(_work: Path) -> Harness:
             return
         parameters = Parameters.read(body.get("parameters"))
         for tgi in (False, True):
-            for wanted in parameters.wanted(settings, tgi=tgi, streamed=False):
+            for wanted in parameters.params(settings, tgi=tgi, streamed=False):
                 with vllm_errors():
                     SamplingParams(**wanted.sampling, max_tokens=wanted.max_new_tokens)
         parameters.check_as_tgi(zero_is_greedy=False)

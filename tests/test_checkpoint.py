@@ -16,15 +16,15 @@ from lorahost.checkpoint.destinations import InPlace, ThroughPinnedPool
 from lorahost.checkpoint.manifest import (
     MANIFEST,
     Manifest,
-    Rank,
+    RankManifest,
     StoredTensor,
     chunk_name,
     cut_into_chunks,
     parse_manifest,
 )
-from lorahost.checkpoint.prefetch import Prefetched, create_shared_memory
+from lorahost.checkpoint.prefetch import PrefetchedChunks, create_shared_memory
 from lorahost.errors import CheckpointError
-from lorahost.storage import open_store, s3
+from lorahost.storage import open_storage, s3
 from tests.adapters.test_parsers import JSON
 from tests.support.stand_ins import FaultyS3
 
@@ -44,7 +44,7 @@ def write(store):
     )
     data = b"".join(tensor.view(-1).view(torch.uint8).numpy().tobytes() for tensor in TENSORS.values())
     chunks = ((chunk_name(0, 0, at // CHUNK), data[at : at + CHUNK]) for at in range(0, len(data), CHUNK))
-    rank = Rank(pp=0, tp=0, tensors=stored, checksums=write_chunks(store, chunks, lambda _: None))
+    rank = RankManifest(pp=0, tp=0, tensors=stored, checksums=write_chunks(store, chunks, lambda _: None))
     return Manifest(**STORED | {"tensor_parallel": 1, "chunk_size": CHUNK, "ranks": [rank]})
 
 
@@ -76,7 +76,7 @@ class LateDevice:
 
 
 def test_a_pinned_buffer_is_reused_only_after_its_copies(tmp_path):
-    store, device = open_store(str(tmp_path)), LateDevice()
+    store, device = open_storage(str(tmp_path)), LateDevice()
     manifest = write(store)
     assert_loads(store, manifest, lambda targets: ThroughPinnedPool(targets, device, 2, CHUNK))
     assert device.buffers == 2 < len(manifest.all_chunks())
@@ -87,7 +87,7 @@ def test_a_pinned_buffer_is_reused_only_after_its_copies(tmp_path):
 
 
 def test_a_stalled_chunk_holds_up_no_other_and_is_read_again(prefix, monkeypatch):
-    manifest = write(open_store(prefix))
+    manifest = write(open_storage(prefix))
     count, others_done = len(manifest.all_chunks()), threading.Event()
     with FaultyS3() as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
@@ -100,19 +100,19 @@ def test_a_stalled_chunk_holds_up_no_other_and_is_read_again(prefix, monkeypatch
             return "stall" if path.endswith("/0.chunk") and not others_done.is_set() else None
 
         proxy.fault = fault
-        assert_loads(open_store(prefix), manifest)
+        assert_loads(open_storage(prefix), manifest)
     assert sum(path.endswith("/0.chunk") for _, path in proxy.seen) > 1
 
 
 def test_chunks_fetched_ahead_are_used_only_if_whole(tmp_path):
-    store = open_store(str(tmp_path))
+    store = open_storage(str(tmp_path))
     manifest, (descriptor, path) = write(store), create_shared_memory()
     first, second = (tmp_path / chunk_name(0, 0, index) for index in range(2))
     whole = second.read_bytes()
     second.write_bytes(bytes(CHUNK))
-    Prefetched(descriptor, manifest).fill(store, budget=5 * CHUNK)
+    PrefetchedChunks(descriptor, manifest).fill(store, budget=5 * CHUNK)
     first.unlink(), second.write_bytes(whole)
-    assert_loads(store, manifest, ahead=Prefetched.take_over(path, manifest))
+    assert_loads(store, manifest, ahead=PrefetchedChunks.take_over(path, manifest))
     # All but the page of flags has been given back.
     assert os.fstat(descriptor).st_blocks * 512 <= 4096
 

@@ -14,8 +14,8 @@ from typer.main import get_command
 
 from lorahost import cli, djl, errors
 from lorahost.api.call import Call
-from lorahost.api.parameters import Parameters
-from lorahost.api.refusals import render
+from lorahost.api.error_responses import render
+from lorahost.api.protocols.lmi_tgi_parameters import Parameters
 from lorahost.api.routes import build_router
 from lorahost.service.metrics import Metrics
 from lorahost.settings import Settings, load_settings

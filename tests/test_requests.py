@@ -15,14 +15,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.main import get_command
 
 from lorahost import cli, djl
-from lorahost.api.bodies import parse_json
-from lorahost.api.parameters import Parameters
+from lorahost.api.json_body import parse_json
+from lorahost.api.protocols.lmi_tgi_parameters import Parameters
 from lorahost.api.routes import build_router
-from lorahost.engine.openai import parse_request
+from lorahost.commands.serve import warn_if_open
+from lorahost.engine.frontend.openai_layer import parse_request
 from lorahost.errors import InvalidRequest
 from lorahost.service.metrics import MOST_LABELS, OTHER, Metrics
 from lorahost.settings import Settings
-from lorahost.tools.serving import warn_if_open
 from tests.adapters.test_parsers import JSON
 
 SETTINGS = Settings(folder=Path())
@@ -46,7 +46,7 @@ def test_a_body_reads_as_the_standard_library_wrote_it(body, encoding):
 def test_any_parameters_are_honoured_or_refused(given):
     with suppress(InvalidRequest):
         parameters = Parameters.read(given)
-        assert len(parameters.wanted(SETTINGS, tgi=False, streamed=False)) == parameters.best_of
+        assert len(parameters.params(SETTINGS, tgi=False, streamed=False)) == parameters.best_of
 
 
 @pytest.mark.parametrize(

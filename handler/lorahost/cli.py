@@ -11,12 +11,12 @@ import typer
 from typer import Argument, Option
 
 from lorahost import __version__
-from lorahost.deploy.commands import app as deploy
+from lorahost.deploy.subcommands import app as deploy
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from lorahost.tools.remote import Remote
+    from lorahost.commands.adapters import AdapterClient
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 adapters = typer.Typer(no_args_is_help=True, help="List and change the adapters of a running server.")
@@ -48,8 +48,8 @@ def serve(
     port: Annotated[int | None, Option("--port", "-p", help="Default 8080.")] = None,
 ) -> None:
     """Serve a model and its adapters."""
+    from lorahost.commands.serve import serve
     from lorahost.startup.configuration import read_settings
-    from lorahost.tools.serving import serve
 
     flags = list(words or ())
     folder = Path(flags.pop(0)) if flags and not flags[0].startswith("-") else None
@@ -73,8 +73,8 @@ def shard(
     """Cut a model into chunks that each rank loads straight into memory."""
     import tempfile
 
+    from lorahost.commands.shard import shard
     from lorahost.startup.configuration import read_settings
-    from lorahost.tools.sharding import shard
 
     is_folder = os.path.isdir(source)
     flags = _given(
@@ -141,7 +141,7 @@ def check(
         raise typer.BadParameter("--against-peft needs an ADAPTER.")
     configured = read_settings(folder)
     if against_peft:
-        from lorahost.tools.against_peft import DEFAULT_PROMPTS, compare
+        from lorahost.commands.check_against_peft import DEFAULT_PROMPTS, compare
 
         for src, difference, effect in compare(
             configured, sources or (), prompt or DEFAULT_PROMPTS, peft_base
@@ -150,7 +150,7 @@ def check(
                 f"{src}: largest log-prob difference from PEFT {difference:.2g} (its effect: {effect:.2g})"
             )
         return
-    from lorahost.tools.checking import check
+    from lorahost.commands.check import check
 
     with _progress(transient=True) as progress:
         task = progress.add_task("Checking", total=None)
@@ -222,10 +222,10 @@ def _given(**flags: object) -> dict[str, str]:
     return {name: str(value) for name, value in flags.items() if value is not None}
 
 
-def _remote(url: str, key: str | None) -> "Remote":
-    from lorahost.tools.remote import Remote
+def _remote(url: str, key: str | None) -> "AdapterClient":
+    from lorahost.commands.adapters import AdapterClient
 
-    return Remote(url, key)
+    return AdapterClient(url, key)
 
 
 def _report(answer: dict[str, Any]) -> None:

@@ -20,30 +20,30 @@ from lorahost.startup.launch import launch
 from lorahost.text import json_object
 
 if TYPE_CHECKING:
-    from lorahost.api.boundary import Boundary
+    from lorahost.api.request_runner import RequestRunner
 
 __all__ = ["handle", "register_adapter", "unregister_adapter", "update_adapter"]
 
 _TRACKING = "request_tracking_id"
-_boundary: "Boundary | None" = None
+_runner: "RequestRunner | None" = None
 _starting = asyncio.Lock()
 
 
 async def handle(inputs: Any) -> Any:
     """The first call loads the model. Returns an `Output`, a stream of them, or None for an empty input."""
-    boundary = await _started(inputs)
+    runner = await _started(inputs)
     if inputs.is_empty():
         return None
-    from lorahost.api.inference import inference
-    from lorahost.service.tasks import detach
+    from lorahost.api.inference_routes import inference
+    from lorahost.service.background_tasks import spawn_background
 
-    outlet = _Outlet()
-    call = _call(inputs, "handle", outlet, _items(inputs, "adapter"), inputs.get_as_bytes("data"))
-    call.dialect = "tgi" if boundary.service.settings.tgi_compat else "djl"
-    detach(boundary.handle(call, inference(), "inference"))
-    outputs = _outputs(inputs, outlet)
+    writer = _QueueWriter()
+    call = _call(inputs, "handle", writer, _items(inputs, "adapter"), inputs.get_as_bytes("data"))
+    call.dialect = "tgi" if runner.service.settings.tgi_compat else "djl"
+    spawn_background(runner.handle(call, inference(), "inference"))
+    outputs = _outputs(inputs, writer)
     first = await anext(outputs)
-    if not outlet.streamed:
+    if not writer.streamed:
         return first
 
     async def stream() -> AsyncGenerator[Any, None]:
@@ -69,10 +69,10 @@ async def unregister_adapter(inputs: Any) -> Any:
     return await _manage(inputs, "unregister")
 
 
-async def _started(inputs: Any) -> "Boundary":
-    global _boundary
+async def _started(inputs: Any) -> "RequestRunner":
+    global _runner
     async with _starting:
-        if _boundary is None:
+        if _runner is None:
             properties = {name: str(value) for name, value in inputs.get_properties().items()}
             settings = read_settings(Path(properties["model_dir"]), options=properties)
             # DJL's front end checks keys and owns the port.
@@ -81,27 +81,27 @@ async def _started(inputs: Any) -> "Boundary":
                 service = await running.enter_context(launch(settings, forking=False)).open()
                 # Before multiprocessing's own exit handler, which would wait for the helper.
                 atexit.register(running.pop_all().close)
-            from lorahost.api.boundary import Boundary
+            from lorahost.api.request_runner import RequestRunner
 
-            _boundary = Boundary(service)
-    return _boundary
+            _runner = RequestRunner(service)
+    return _runner
 
 
 async def _manage(inputs: Any, action: str) -> Any:
-    boundary = await _started(inputs)
-    from lorahost.api import management
+    runner = await _started(inputs)
+    from lorahost.api import adapter_routes
 
     named = {key: value for key in ("name", "src") if (value := inputs.get_property(key))}
-    outlet = _Outlet()
-    call = _call(inputs, f"{action}_adapter", outlet, named | _items(inputs, "preload", "pin"), b"")
+    writer = _QueueWriter()
+    call = _call(inputs, f"{action}_adapter", writer, named | _items(inputs, "preload", "pin"), b"")
     if alias := inputs.get_property("alias"):
-        call.headers[management.ALIAS] = alias
-    await boundary.handle(call, getattr(management, action), "admin")
-    return await anext(_outputs(inputs, outlet))
+        call.headers[adapter_routes.ALIAS] = alias
+    await runner.handle(call, getattr(adapter_routes, action), "admin")
+    return await anext(_outputs(inputs, writer))
 
 
 @dataclass
-class _Outlet:
+class _QueueWriter:
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
     streamed: bool = False
@@ -119,25 +119,25 @@ def _items(inputs: Any, *keys: str) -> dict[str, str]:
     return {key: inputs.get_as_string(key) for key in keys if inputs.contains_key(key)}
 
 
-def _call(inputs: Any, route: str, outlet: _Outlet, arguments: dict[str, str], data: bytes) -> Call:
+def _call(inputs: Any, route: str, writer: _QueueWriter, arguments: dict[str, str], data: bytes) -> Call:
     async def body() -> AsyncIterator[bytes]:
         yield bytes(data)
 
     headers = with_custom_attributes({name: str(value) for name, value in inputs.get_properties().items()})
     # Here it is how DJL chose this function.
     headers.pop("handler", None)
-    return Call(route, "djl", headers, arguments, body(), outlet)
+    return Call(route, "djl", headers, arguments, body(), writer)
 
 
-async def _outputs(inputs: Any, outlet: _Outlet) -> AsyncGenerator[Any, None]:
+async def _outputs(inputs: Any, writer: _QueueWriter) -> AsyncGenerator[Any, None]:
     output_class, last = importlib.import_module("djl_python.outputs").Output, False
     while not last:
-        data, last = await outlet.pieces.get()
+        data, last = await writer.pieces.get()
         content = {"data": data.decode(errors="replace"), "last": str(last)}
-        if outlet.status != 200:
-            content |= {"code": str(outlet.status), "error": str(json_object(data)["error"])}
+        if writer.status != 200:
+            content |= {"code": str(writer.status), "error": str(json_object(data)["error"])}
         output = output_class()
-        for name, value in (outlet.headers | {_TRACKING: inputs.get_property(_TRACKING)}).items():
+        for name, value in (writer.headers | {_TRACKING: inputs.get_property(_TRACKING)}).items():
             if value:
                 output.add_property(name, value)
         output.add(output_class.binary_encode(content))

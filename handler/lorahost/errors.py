@@ -34,7 +34,7 @@ class AdapterRefused(LorahostError):
 class UnknownAdapter(LorahostError):
     def __init__(self, name: str) -> None:
         super().__init__(
-            f"No adapter is named {shown(name)}. Register it with POST /adapters, "
+            f"No adapter is named {safe_repr(name)}. Register it with POST /adapters, "
             "or name no adapter to call the base model."
         )
 
@@ -105,7 +105,7 @@ class EngineError(LorahostError):
     pass
 
 
-def shown(value: object, limit: int = 120) -> str:
+def safe_repr(value: object, limit: int = 120) -> str:
     """A user's value as it may stand in a message: quoted, escaped and short."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."

@@ -10,7 +10,7 @@ from lorahost.errors import LorahostError
 from lorahost.settings.environment import variable
 
 # True of stock vLLM, and not of how it runs here.
-_BESIDE_THE_POINT = (
+_NOT_APPLICABLE = (
     "is not found in LD_PRELOAD", "different tokenizers for different LoRAs", "triton-cpu is",
     "doesn't include CPU backend", "The global random seed", "Enforce eager set", "Inductor compilation was",
     "Reset SSM cache type", "Model Runner V2 requires Triton", "Attempted to load weight",
@@ -44,7 +44,7 @@ def _worth_showing(record: logging.LogRecord) -> bool:
     # vLLM's OpenAI layer logs what fails a stream, which we report ourselves and may quote a prompt.
     if record.name.startswith("vllm.entrypoints") and record.exc_info:
         return not isinstance(record.exc_info[1], LorahostError)
-    return not any(words in str(record.msg) for words in _BESIDE_THE_POINT + _MAY_QUOTE_A_PROMPT)
+    return not any(words in str(record.msg) for words in _NOT_APPLICABLE + _MAY_QUOTE_A_PROMPT)
 
 
 def configure_logging(log_format: str) -> None:

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from lorahost.adapters.base import Base
-from lorahost.adapters.prepare import prepare_adapter
 from lorahost.checkpoint.layout import read_layout
+from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
+from lorahost.preparer.prepare import prepare_adapter
 from tests.support.zoo import make_lora
 
 
 @cache
 def base_of(folder):
-    return Base(read_layout(folder), folder, load_file(folder / "model.safetensors").__getitem__)
+    return BaseCheckpoint(read_layout(folder), folder, load_file(folder / "model.safetensors").__getitem__)
 
 
 @pytest.fixture(scope="session")

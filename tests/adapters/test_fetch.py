@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from lorahost.adapters import fetch
-from lorahost.adapters.fetch import fetch_adapter
+from lorahost.adapters.sources import fetch
+from lorahost.adapters.sources.fetch import fetch_adapter
 from lorahost.errors import AdapterRefused, MissingFile, StorageError
-from lorahost.storage import hub, open_store, s3
-from lorahost.storage.base import Entry
+from lorahost.storage import hub, open_storage, s3
+from lorahost.storage.interfaces import FileEntry
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -22,7 +22,7 @@ def adapter_at(folder, weights=b"weights"):
 
 
 def as_folder(files, root, prefix):
-    store = open_store(str(root / "source"))
+    store = open_storage(str(root / "source"))
     for name, content in files.items():
         store.write(name, content)
     return store.location
@@ -30,7 +30,7 @@ def as_folder(files, root, prefix):
 
 def as_prefix(files, root, prefix):
     for name, content in files.items():
-        open_store(prefix).write(name, content)
+        open_storage(prefix).write(name, content)
     return prefix
 
 
@@ -52,7 +52,7 @@ def as_zip(files, root, prefix=None):
 
 def as_tar_on_s3(files, root, prefix):
     as_tar(files, root)
-    open_store(prefix).upload("model.tar.gz", root / "source.tar.gz")
+    open_storage(prefix).upload("model.tar.gz", root / "source.tar.gz")
     return f"{prefix}/model.tar.gz"
 
 
@@ -171,7 +171,9 @@ def test_label_stands_in_for_a_missing_source(name, tmp_path, prefix, fetched):
 
 def test_hub_files_are_measured_after_download(tmp_path, fetched, monkeypatch):
     as_folder(adapter_at("", bytes(2000)), tmp_path, None)
-    monkeypatch.setattr(hub.HubRepository, "_listing", [Entry(name, 0, "c0ffee") for name in adapter_at("")])
+    monkeypatch.setattr(
+        hub.HubRepository, "_listing", [FileEntry(name, 0, "c0ffee") for name in adapter_at("")]
+    )
     monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, revision: tmp_path / "source" / name)
     assert fetched("org/name@main")[WEIGHTS] == bytes(2000)
     with pytest.raises(AdapterRefused, match="org/name@main has 2,002 bytes"):
@@ -184,7 +186,7 @@ def test_prepared_form_is_the_same_from_any_source(plain, prepare, tmp_path):
 
 
 def test_importing_needs_no_torch():
-    code = "import sys, lorahost.adapters.prepare; sys.exit('torch' in sys.modules)"
+    code = "import sys, lorahost.preparer.prepare; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorahost.adapters.formats.peft_config import PeftConfig
 from lorahost.errors import AdapterRefused, StorageError
+from lorahost.preparer.formats.peft_config import PeftConfig
 from tests.support.zoo import SOUND
 from tests.support.zoo_broken import converted, pickled, small
 from tests.support.zoo_foreign import to_mistral, to_mlx, to_tensorrt

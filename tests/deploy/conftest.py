@@ -7,7 +7,7 @@ from moto.sagemaker.models import SageMakerModelBackend
 from typer.testing import CliRunner
 
 from lorahost.deploy import account
-from lorahost.deploy.commands import app
+from lorahost.deploy.subcommands import app
 from lorahost.storage import s3
 from tests.deploy import folders
 from tests.deploy.components import Components

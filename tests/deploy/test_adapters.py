@@ -6,8 +6,8 @@ import tarfile
 import pytest
 from botocore.stub import ANY, Stubber
 
-from lorahost.adapters.fetch import fetch_adapter
-from lorahost.deploy.errors import DeployError
+from lorahost.adapters.sources.fetch import fetch_adapter
+from lorahost.deploy.deploy_error import DeployError
 from lorahost.errors import AdapterRefused
 from lorahost.storage.locations import open_parent
 from tests.deploy import folders

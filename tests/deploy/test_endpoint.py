@@ -5,10 +5,10 @@ import pytest
 
 from lorahost.checkpoint.verify import check_folder
 from lorahost.deploy import account, artifacts
-from lorahost.deploy.errors import DeployError
+from lorahost.deploy.deploy_error import DeployError
 from lorahost.errors import CheckpointError
 from lorahost.settings import load_settings
-from lorahost.storage import open_store
+from lorahost.storage import open_storage
 from tests.deploy import folders
 from tests.deploy.conftest import IMAGE, ROLE
 from tests.test_templates import TEMPLATES
@@ -32,7 +32,7 @@ def test_a_sharded_model_streams_and_only_its_small_files_are_copied(aws, site, 
     assert copied(container).endswith("/") and site.files(copied(container)) == SMALL_FILES
 
     # What the container is given must be a model that the server accepts.
-    given, store = tmp_path / "opt-ml-model", open_store(copied(container))
+    given, store = tmp_path / "opt-ml-model", open_storage(copied(container))
     given.mkdir()
     for entry in store.entries(0):
         store.download(entry, given / entry.name)
@@ -81,7 +81,7 @@ def test_an_update_uploads_what_changed_and_clears_the_old_version(aws, site, up
 
     assert uploads == ["1.chunk"]
     assert aws.changes()[4:] == ["CreateModel", "UpdateInferenceComponent", "DeleteModel"]
-    chunks = open_store(site.container()["Environment"]["SM_FAST_MODEL_LOADER_S3_URI"])
+    chunks = open_storage(site.container()["Environment"]["SM_FAST_MODEL_LOADER_S3_URI"])
     for name in ("shards/pp0-tp0/0.chunk", "shards/pp0-tp0/1.chunk"):
         assert chunks.read(name, 4096) == (site.folder / name).read_bytes()
     assert not site.files(before["Environment"]["SM_FAST_MODEL_LOADER_S3_URI"])
@@ -202,7 +202,7 @@ def test_delete_removes_all_that_was_made_and_nothing_else(aws, site, tmp_path):
     site.sagemaker.create_model(ModelName=lookalike, ExecutionRoleArn=ROLE, PrimaryContainer={"Image": IMAGE})
     others = {f"lorahost/{site.name}/model/notes.txt", f"lorahost/{site.name}-2/model/0123456789abcdef/a"}
     for name in others:
-        open_store(site.bucket).write(name, b"mine")
+        open_storage(site.bucket).write(name, b"mine")
 
     before = site.resources(), site.files()
     assert f"Endpoint.get('{site.name}').delete()" in site.run("delete", "--dry-run")
@@ -224,7 +224,7 @@ def test_delete_stops_at_a_component_that_someone_else_added(aws, site):
 
 
 def test_delete_with_a_bucket_finds_files_that_no_resource_names(aws, site):
-    open_store(site.bucket).write(f"lorahost/{site.name}/chunks/0123456789abcdef/shards/0.chunk", b"")
+    open_storage(site.bucket).write(f"lorahost/{site.name}/chunks/0123456789abcdef/shards/0.chunk", b"")
     site.run("delete", "--bucket", site.bucket)
     assert not site.files()
 

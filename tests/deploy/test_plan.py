@@ -7,9 +7,9 @@ from importlib.resources import files
 import botocore.session
 import pytest
 
-from lorahost.deploy.errors import DeployError
+from lorahost.deploy.deploy_error import DeployError
 from lorahost.deploy.instances import gpus_of
-from lorahost.deploy.plan import GPU_HOST_IMAGE, Request, make_plan
+from lorahost.deploy.plan import GPU_HOST_IMAGE, DeployRequest, make_plan
 from lorahost.errors import SettingsError
 from tests.deploy import folders
 from tests.deploy.conftest import IMAGE, ROLE
@@ -19,7 +19,7 @@ SERVICE = botocore.session.get_session().get_service_model("sagemaker")
 
 def plan(folder, **changes):
     usual = {"name": "llm", "image": IMAGE, "role": ROLE, "bucket": "b", "instance_type": "ml.g6.12xlarge"}
-    return make_plan(Request(folder, **usual | changes))
+    return make_plan(DeployRequest(folder, **usual | changes))
 
 
 def test_gpu_table_agrees_with_ec2():
@@ -130,9 +130,9 @@ def test_refusals(tmp_path, changes, message):
 def test_imports_stay_light():
     script = """
 import sys
-import lorahost.deploy.commands
+import lorahost.deploy.subcommands
 assert not {"boto3", "sagemaker"} & sys.modules.keys()
-import lorahost.deploy.adapters
+import lorahost.deploy.adapter_components
 assert not {"torch", "vllm", "transformers", "safetensors"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -30,9 +30,9 @@ def load(base, dtype, wrapper, slots):
     from vllm.model_executor.model_loader import get_model
     from vllm.v1.worker.cpu_model_runner import _set_torch_accelerator_to_noop
 
-    from lorahost.engine.arguments import create_config
-    from lorahost.engine.lora import manager
-    from lorahost.settings.model import FEATURES
+    from lorahost.engine.vllm_config import create_config
+    from lorahost.engine.worker.lora import slot_manager
+    from lorahost.settings.schema import FEATURES
 
     buffers = {"version": "test", "embedding": "model.embed_tokens", "head": "lm_head", "vocab_size": 320}
     buffers |= {"features": FEATURES, "token_rows": 8, "vocabulary_slots": 1}
@@ -40,14 +40,14 @@ def load(base, dtype, wrapper, slots):
     values |= {"enable_lora": True, "max_loras": slots, "max_lora_rank": 16}
     config = create_config(values | {"additional_config": {"lorahost": buffers}})
     _set_torch_accelerator_to_noop()
-    manager.make_punica = lambda _, device: wrapper(
+    slot_manager.make_punica = lambda _, device: wrapper(
         256, max_batches=256, device=device, lora_config=config.lora_config
     )
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
         model = get_model(vllm_config=config)
-        return config, model, manager.Manager(model, config, torch.device("cpu"))
+        return config, model, slot_manager.SlotManager(model, config, torch.device("cpu"))
 
 
 def attend_without_a_cache(model, length):

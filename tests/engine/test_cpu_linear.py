@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorahost.engine import cpu_linear
-from lorahost.engine.cpu_linear import FEW_TOKENS, SOME_TOKENS, widened_linear
+from lorahost.engine.worker.cpu import linear
+from lorahost.engine.worker.cpu.linear import FEW_TOKENS, SOME_TOKENS, widened_linear
 
 
 @given(
@@ -17,7 +17,7 @@ from lorahost.engine.cpu_linear import FEW_TOKENS, SOME_TOKENS, widened_linear
 def test_it_is_the_exact_product_rounded_once(tokens, shape, dtype, has_bias):
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(size).to(dtype) for size in ((*tokens, shape[1]), shape, shape[0]))
-    with patch.object(cpu_linear, "BLOCK", 60):
+    with patch.object(linear, "BLOCK", 60):
         y = widened_linear(x, weight, bias if has_bias else None)
     assert y.is_contiguous()
     expected = x.double() @ weight.double().T + bias.double() * has_bias

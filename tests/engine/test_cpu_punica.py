@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from vllm.lora.layers import LoRAMapping
 
-from lorahost.engine.lora.cpu_punica import LONG_RUN, CpuPunica, Pool
+from lorahost.engine.worker.cpu.punica import LONG_RUN, CpuPunica, LoRAPool
 
 SLOTS, MAX_RANK = 4, 32
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
@@ -59,7 +59,7 @@ def test_layers_and_logits(data, inputs, sizes, dtype, runs, order):
     wrapper = wrapper_for(ids, order)
     # Two layers of one shape, which share a plan only if their ranks agree.
     for add in (wrapper.add_lora_linear, wrapper.add_lora_linear, wrapper.add_lora_logits):
-        pool = Pool(SLOTS, MAX_RANK, inputs, sizes, dtype)
+        pool = LoRAPool(SLOTS, MAX_RANK, inputs, sizes, dtype)
         # What an earlier adapter left in the slots must never be read.
         pool.a.fill_(torch.nan), pool.b.fill_(torch.nan)
         adapters = {adapter: random_pairs(data, inputs, sizes, dtype) for adapter in order}
@@ -77,7 +77,7 @@ def test_layers_and_logits(data, inputs, sizes, dtype, runs, order):
 def test_one_adapters_infinity_stays_in_its_own_rows(data, sizes, dtype, runs, order):
     torch.manual_seed(0)
     ids = [adapter for adapter, count in runs for _ in range(count)] + [1]
-    pool, others = Pool(SLOTS, MAX_RANK, 24, sizes, dtype), torch.tensor(ids) != 1
+    pool, others = LoRAPool(SLOTS, MAX_RANK, 24, sizes, dtype), torch.tensor(ids) != 1
     for slot in range(SLOTS):
         put(pool, slot, random_pairs(data, 24, sizes, dtype))
     x, results = torch.randn(len(ids), 24).to(dtype), []

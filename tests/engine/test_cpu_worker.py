@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from lorahost.engine.cpu_worker import bind_team
+from lorahost.engine.worker.cpu.worker import bind_team
 
 
 def test_each_thread_of_a_team_gets_its_own_core():

@@ -11,12 +11,12 @@ import torch
 import vllm
 from vllm.lora.layers import LoRAMapping
 
-from lorahost.engine.client import Engine
-from lorahost.engine.lora.batch import Batch
-from lorahost.engine.lora.cpu_punica import CpuPunica
-from lorahost.engine.lora.manager import Manager
-from lorahost.engine.options import describe_options
+from lorahost.engine.frontend.client import Engine
+from lorahost.engine.option_values import describe_options
 from lorahost.engine.plugin import give_prompt_tokens_their_slots
+from lorahost.engine.worker.cpu.punica import CpuPunica
+from lorahost.engine.worker.lora.context import LoRAContext
+from lorahost.engine.worker.lora.slot_manager import SlotManager
 from lorahost.settings.vllm_options import option_kinds
 
 RUNNERS = ("v1/worker/gpu_model_runner.py", "v1/worker/gpu/model_runner.py")
@@ -70,7 +70,7 @@ def test_our_manager_has_all_that_the_runners_call():
     # vLLM's own ways to build the manager, and to load and pin adapters, which the server never takes.
     unused = {"create_lora_manager", "add_adapter", "pin_adapter"}
     assert "set_active_adapters" in called
-    assert {name for name in called - unused if not hasattr(Manager, name)} == set()
+    assert {name for name in called - unused if not hasattr(SlotManager, name)} == set()
 
 
 @pytest.mark.parametrize("method", ["compute_prompt_logprobs", "compute_prompt_token_id_logprobs"])
@@ -85,11 +85,11 @@ def test_the_gpus_runner_scores_each_prompt_token_with_its_own_slot(method, monk
         SimpleNamespace(max_loras=2, lora_dtype=torch.float32),
         SimpleNamespace(features=[], vocab_size=9),
     )
-    batch = Batch(CpuPunica(8, 8), config, buffers, torch.device("cpu"))
+    batch = LoRAContext(CpuPunica(8, 8), config, buffers, torch.device("cpu"))
     batch.slot_ids[:] = [7, 5]
     batch.begin(LoRAMapping((5, 5, 0, 7, 7, 7), (5, 0, 7)))
     for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
         monkeypatch.setattr(PromptLogprobsWorker, name, lambda _, head, hidden: head(hidden[1:5]))
-    give_prompt_tokens_their_slots(SimpleNamespace(lora_manager=SimpleNamespace(batch=batch)))
+    give_prompt_tokens_their_slots(SimpleNamespace(lora_manager=SimpleNamespace(context=batch)))
     getattr(PromptLogprobsWorker, method)(None, batch.align_head, torch.zeros(6, 4))
     assert batch.head_slots(4).tolist() == [1, -1, 0, 0]

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from lorahost.adapters.prepare import prepare_adapter
+from lorahost.preparer.prepare import prepare_adapter
 from tests.adapters.conftest import base_of
 from tests.support.models import largest_difference, load_model, token_logprobs
 from tests.support.zoo import SOUND, load_peft

@@ -14,7 +14,7 @@ import requests
 
 from tests.server.conftest import assert_close
 from tests.server.test_life_cycle import cached, packed
-from tests.server.test_sharing import put
+from tests.server.test_store_and_registry import put
 from tests.support.models import load_model, token_logprobs
 from tests.support.server import PROMPT, Server, together, until, upload
 from tests.support.zoo import make_lora

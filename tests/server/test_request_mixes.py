@@ -9,7 +9,7 @@ import pytest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-from lorahost.api.parameters import Parameters
+from lorahost.api.protocols.lmi_tgi_parameters import Parameters
 from tests.support.models import EOS
 from tests.support.server import Server, together
 

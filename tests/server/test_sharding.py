@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lorahost.checkpoint.base_weights import BaseWeights
 from lorahost.checkpoint.layout import read_layout
 from lorahost.checkpoint.model_files import open_model
-from lorahost.checkpoint.weights import BaseWeights
 from lorahost.settings import Settings, load_settings
 from tests.server.conftest import assert_close
 from tests.support.commands import Command, lorahost, shard

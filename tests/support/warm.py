@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lorahost.engine.runtime import import_engine, importing, set_up_process
+from lorahost.engine.process_setup import gc_paused, import_engine, set_up_process
 from lorahost.settings import Settings
 
 
@@ -22,6 +22,10 @@ def run(arguments, variables, log):
 
 set_up_process(Settings(folder=Path()), Path(tempfile.gettempdir()))
 import_engine()
-with importing():
-    for module in ("lorahost.engine.slicing", "lorahost.engine.cpu_worker", "lorahost.engine.worker"):
+with gc_paused():
+    for module in (
+        "lorahost.engine.sharding.single_rank",
+        "lorahost.engine.worker.cpu.worker",
+        "lorahost.engine.worker.extension",
+    ):
         importlib.import_module(module)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lorahost.adapters.prepared import CODE_FILE, Prepared
+from lorahost.adapters.prepared import CODE_FILE, PreparedAdapter
 from lorahost.checkpoint.layout import Layout
 from lorahost.errors import AdapterRefused
 from lorahost.settings import Settings
-from lorahost.settings.model import FEATURES, LARGEST_RANK, Feature
+from lorahost.settings.schema import FEATURES, LARGEST_RANK, Feature
 
 # The only ranks that vLLM's kernels are built for.
 _ENGINE_RANKS = (8, 16, 32, 64, 128, 256, 320, LARGEST_RANK)
@@ -37,15 +37,15 @@ class Reservation:
 
 
 @dataclass(frozen=True)
-class Limits:
+class AdapterLimits:
     layout: Layout
     reserved: Reservation
     dtype: str
     trust_code: bool
     # `module` or `module:part` -> why no adapter may change it here.
-    unserved: dict[str, str]
+    unsupported: dict[str, str]
 
-    def check(self, adapter: Prepared) -> None:
+    def check(self, adapter: PreparedAdapter) -> None:
         summary = adapter.summary
         if summary.base != self.layout.fingerprint:
             raise AdapterRefused("It was prepared for another base model. Update it from its source.")
@@ -82,7 +82,7 @@ class Limits:
             )
         for key in sorted(adapter.header().tensors):
             module = key.partition(":")[0]
-            if reason := self.unserved.get(module) or self.unserved.get(key):
+            if reason := self.unsupported.get(module) or self.unsupported.get(key):
                 raise AdapterRefused(f"Its tensors for {module} would go unused: {reason}.")
 
 
@@ -90,7 +90,7 @@ def engine_rank(rank: int) -> int:
     return next(allowed for allowed in _ENGINE_RANKS if allowed >= min(rank, LARGEST_RANK))
 
 
-def reserve(settings: Settings, layout: Layout, at_start: Iterable[Prepared]) -> Reservation:
+def reserve(settings: Settings, layout: Layout, at_start: Iterable[PreparedAdapter]) -> Reservation:
     """Whatever the settings leave open is sized to fit the start-up adapters."""
     adapters = list(at_start)
     rank = settings.max_lora_rank or max([_DEFAULT_RANK, *(adapter.summary.rank for adapter in adapters)])
@@ -105,8 +105,8 @@ def reserve(settings: Settings, layout: Layout, at_start: Iterable[Prepared]) ->
     return Reservation(engine_rank(rank), features, rows if "tokens" in features else 0)
 
 
-def unserved_by_settings(settings: Settings, layout: Layout, *, on_cpu: bool) -> dict[str, str]:
-    unserved = {}
+def unsupported_by_settings(settings: Settings, layout: Layout, *, on_cpu: bool) -> dict[str, str]:
+    unsupported = {}
     targets = set(settings.lora_target_modules or ())
     # vLLM keeps these in one layer, so naming one of them turns all on.
     for fused, members in _FUSED.items():
@@ -115,13 +115,13 @@ def unserved_by_settings(settings: Settings, layout: Layout, *, on_cpu: bool) ->
     for name, module in layout.modules.items():
         suffix = name.rpartition(".")[2]
         if any(suffix in members for members in _FUSED.values()):
-            unserved[f"{name}:input_scale"] = SHARED_INPUT
+            unsupported[f"{name}:input_scale"] = SHARED_INPUT
         if module.kind == "experts" and on_cpu:
-            unserved[name] = "vLLM has no kernels for LoRA on experts on a CPU; serve it on a GPU"
+            unsupported[name] = "vLLM has no kernels for LoRA on experts on a CPU; serve it on a GPU"
         elif targets and module.kind != "norm" and not {name, suffix} & targets:
-            unserved[name] = f"add {suffix} to option.lora_target_modules, or remove that option"
-    return unserved
+            unsupported[name] = f"add {suffix} to option.lora_target_modules, or remove that option"
+    return unsupported
 
 
-def _rows_needed(adapter: Prepared, layout: Layout) -> int:
+def _rows_needed(adapter: PreparedAdapter, layout: Layout) -> int:
     return max(adapter.summary.replaced_rows, adapter.summary.vocab_size - layout.vocab_size)

@@ -25,11 +25,11 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from lorahost.checkpoint.tensor_files import Header, read_header
+from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
 from lorahost.errors import AdapterRefused, StorageError
-from lorahost.settings.model import Feature
-from lorahost.storage.base import disk_errors
-from lorahost.storage.folder import FolderStore
+from lorahost.settings.schema import Feature
+from lorahost.storage.folder import FolderStorage
+from lorahost.storage.interfaces import disk_errors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,7 +38,7 @@ FORMAT = 1
 CODE_FILE = "model.py"
 
 # module -> part -> tensor
-Parts = dict[str, dict[str, "Tensor"]]
+AdapterTensors = dict[str, dict[str, "Tensor"]]
 
 _FEATURE_OF_PART: dict[str, Feature] = {
     "magnitude": "dora",
@@ -65,15 +65,15 @@ class Summary(BaseModel):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedAdapter:
     path: Path
     digest: str
     size: int
     summary: Summary
     files: tuple[str, ...]
 
-    def header(self) -> Header:
-        return read_header(FolderStore(self.path.parent, "the adapter cache"), self.path.name)
+    def header(self) -> SafetensorsHeader:
+        return read_header(FolderStorage(self.path.parent, "the adapter cache"), self.path.name)
 
     def is_whole(self) -> bool:
         try:
@@ -96,13 +96,13 @@ def peak_of(tensor: "Tensor") -> float:
 
 def write_prepared(
     path: Path,
-    parts: Parts,
+    parts: AdapterTensors,
     *,
     base: str,
     base_vocab_size: int,
     vocab_size: int,
     files: Mapping[str, bytes],
-) -> Prepared:
+) -> PreparedAdapter:
     """`base` is the layout's fingerprint. Empties `parts`, to hold one copy of the adapter at most."""
     import torch
     from safetensors import SafetensorError
@@ -145,11 +145,11 @@ def write_prepared(
     return open_prepared(path)
 
 
-def open_prepared(path: Path) -> Prepared:
+def open_prepared(path: Path) -> PreparedAdapter:
     with disk_errors("The prepared adapter"), path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
         size = file.tell()
-    header = read_header(FolderStore(path.parent, "the adapter cache"), path.name)
+    header = read_header(FolderStorage(path.parent, "the adapter cache"), path.name)
     try:
         summary = Summary.model_validate_json(header.metadata.get("lorahost", ""))
     except ValidationError:
@@ -157,7 +157,7 @@ def open_prepared(path: Path) -> Prepared:
     if summary.format > FORMAT:
         raise AdapterRefused(f"The adapter is stored in format {summary.format}. Upgrade lorahost.")
     files = tuple(sorted(key[1:] for key in header.tensors if key.startswith(":")))
-    return Prepared(path, digest, size, summary, files)
+    return PreparedAdapter(path, digest, size, summary, files)
 
 
 def _narrowest(tensor: "Tensor") -> "Tensor":

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from lorahost.errors import BadRequest, shown
+from lorahost.errors import BadRequest, safe_repr
 
 LONGEST_NAME = 256
 # The `src` of an adapter that was sent as a request's body.
@@ -40,7 +40,7 @@ def is_name(name: str) -> bool:
 def checked_name(name: str) -> str:
     if not is_name(name):
         raise BadRequest(
-            f"{shown(name)} cannot name an adapter. Use 1 to {LONGEST_NAME} printable characters, with no "
+            f"{safe_repr(name)} cannot name an adapter. Use 1 to {LONGEST_NAME} printable characters, with no "
             "space at either end."
         )
     return name

@@ -10,11 +10,11 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from lorahost.adapters.prepared import Prepared, open_prepared
+from lorahost.adapters.prepared import PreparedAdapter, open_prepared
 from lorahost.adapters.records import Digest, Record
-from lorahost.checkpoint.versioned import parse_versioned
+from lorahost.checkpoint.versioned_json import parse_versioned
 from lorahost.errors import MissingFile, NoRoom, StorageError, StorageUnavailable
-from lorahost.storage import open_store
+from lorahost.storage import open_storage
 
 FORMAT = 1
 INDEX = "index.json"
@@ -107,7 +107,7 @@ def parse_index(data: bytes) -> Index:
         FORMAT,
         failure=StorageError,
         subject=f"{INDEX} of the adapter registry",
-        mend="Restore it, or name another option.adapter_registry.",
+        remedy="Restore it, or name another option.adapter_registry.",
         upgrade="Upgrade it.",
     )
 
@@ -116,14 +116,14 @@ class Registry:
     """Every method blocks."""
 
     def __init__(self, location: str) -> None:
-        self._store = open_store(location, "the adapter registry")
+        self._storage = open_storage(location, "the adapter registry")
         self._is_marked = False
 
     def read(self, known: Snapshot) -> Snapshot:
         """One request, which transfers nothing while the index is unchanged."""
         with suppress(MissingFile):
             return self._read(known)
-        if known.version is None and not self._store.stat(CREATED):
+        if known.version is None and not self._storage.stat(CREATED):
             return known
         # Once more, as the first index may have been written just now.
         with suppress(MissingFile):
@@ -134,7 +134,7 @@ class Registry:
         )
 
     def _read(self, known: Snapshot) -> Snapshot:
-        found = self._store.read_if_changed(INDEX, known.version, MAX_INDEX_BYTES)
+        found = self._storage.read_if_changed(INDEX, known.version, MAX_INDEX_BYTES)
         return Snapshot(parse_index(found[0]), found[1]) if found else known
 
     def write(self, index: Index, over: Snapshot) -> Snapshot | None:
@@ -144,25 +144,25 @@ class Registry:
             raise NoRoom(
                 "The registry's index is full. Remove adapters, or serve them from option.adapter_store."
             )
-        version = self._store.write_if(INDEX, data, over.version)
+        version = self._storage.write_if(INDEX, data, over.version)
         if version and not self._is_marked:
             # The change has been made, and the next one tries this again.
             with suppress(StorageError):
-                self._store.write(CREATED, b"")
+                self._storage.write(CREATED, b"")
                 self._is_marked = True
         return Snapshot(index, version) if version else None
 
-    def upload(self, prepared: Prepared) -> str:
+    def upload(self, prepared: PreparedAdapter) -> str:
         # A new key each time, so that one writer's clean-up can never remove another's upload.
         key = f"content/{prepared.digest}-{uuid.uuid4().hex[:12]}.safetensors"
-        self._store.upload(key, prepared.path)
+        self._storage.upload(key, prepared.path)
         return key
 
-    def download(self, digest: str, key: str, target: Path) -> Prepared:
-        entry = self._store.stat(key)
+    def download(self, digest: str, key: str, target: Path) -> PreparedAdapter:
+        entry = self._storage.stat(key)
         if entry is None:
             raise DamagedContent("The registry lacks this version of the adapter. Try again, or update it.")
-        self._store.download(entry, target)
+        self._storage.download(entry, target)
         with suppress(StorageError):
             if (prepared := open_prepared(target)).digest == digest:
                 return prepared
@@ -172,4 +172,4 @@ class Registry:
         for key in keys:
             # The change has been made; a file left behind costs only its space.
             with suppress(StorageError):
-                self._store.delete(key)
+                self._storage.delete(key)

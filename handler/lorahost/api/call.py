@@ -19,7 +19,7 @@ _CONTENT_TYPES = {"jsonlines": "application/jsonlines", "sse": "text/event-strea
 STALL_SECONDS = 30.0
 
 
-class Outlet(Protocol):
+class ResponseWriter(Protocol):
     async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None: ...
 
     async def write(self, data: bytes, *, last: bool) -> None: ...
@@ -47,7 +47,7 @@ class Call:
     # The query's arguments, under those of the path.
     arguments: dict[str, str]
     body: AsyncIterator[bytes]
-    outlet: Outlet
+    writer: ResponseWriter
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     adapter: str | None = None
     reply_headers: dict[str, str] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Call:
     failed_stream: dict[str, Any] = field(default_factory=dict)
     deadline: asyncio.Timeout | None = None
     # Seconds that the deadline moves on by whenever a stream does.
-    patience: float | None = None
+    idle_timeout: float | None = None
     ended_by: LorahostError | None = None
     # Told of each piece of the body that is kept in memory; may refuse it.
     buffered: Callable[[int], None] = lambda size: None
@@ -69,23 +69,23 @@ class Call:
             self.ended_by = reason
             self.deadline.reschedule(0)
 
-    async def pieces(self, limit: int, option: str) -> AsyncIterator[bytes]:
+    async def iter_body(self, limit: int, option: str) -> AsyncIterator[bytes]:
         declared, size = self.headers.get("content-length", ""), 0
         too_large = TooLarge(f"The body is larger than option.{option}={limit} bytes.")
         if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
             raise too_large
-        async for piece in self.body:
-            if (size := size + len(piece)) > limit:
+        async for block in self.body:
+            if (size := size + len(block)) > limit:
                 raise too_large
-            yield piece
+            yield block
 
     async def read(self, limit: int) -> bytes:
         if "handler" in self.headers or "handler" in self.arguments:
             raise BadRequest("A request may not choose its `handler`. Remove that header or attribute.")
         data = bytearray()
-        async for piece in self.pieces(limit, "max_request_size"):
-            self.buffered(len(piece))
-            data += piece
+        async for block in self.iter_body(limit, "max_request_size"):
+            self.buffered(len(block))
+            data += block
         return bytes(data)
 
     def answered_by(self, versions: list[str]) -> None:
@@ -107,8 +107,8 @@ class Call:
         if framing == "sse":
             line = b"data: " + line.removeprefix(b"data: ").replace(b"\n", b"\ndata: ") + b"\n"
         await self._write(line + b"\n", last=False)
-        if self.deadline and self.patience and not self.deadline.expired() and not self.ended_by:
-            self.deadline.reschedule(asyncio.get_running_loop().time() + self.patience)
+        if self.deadline and self.idle_timeout and not self.deadline.expired() and not self.ended_by:
+            self.deadline.reschedule(asyncio.get_running_loop().time() + self.idle_timeout)
 
     async def end_stream(self) -> None:
         await self._write(b"", last=True)
@@ -116,11 +116,11 @@ class Call:
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         self.status = status
         headers = headers | self.reply_headers | {"x-request-id": self.id}
-        await self.outlet.start(status, headers, streamed=self.framing is not None)
+        await self.writer.start(status, headers, streamed=self.framing is not None)
 
     async def _write(self, data: bytes, *, last: bool) -> None:
         try:
-            async with asyncio.timeout(min(STALL_SECONDS, self.patience or STALL_SECONDS)):
-                await self.outlet.write(data, last=last)
+            async with asyncio.timeout(min(STALL_SECONDS, self.idle_timeout or STALL_SECONDS)):
+                await self.writer.write(data, last=last)
         except TimeoutError:
             raise HungUp from None

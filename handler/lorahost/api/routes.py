@@ -8,25 +8,23 @@ from urllib.parse import parse_qsl
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from lorahost.api import management, status
-from lorahost.api.boundary import Access, Boundary, Handler
+from lorahost.api import adapter_routes, status_routes
 from lorahost.api.call import STALL_SECONDS, Call, Dialect, with_custom_attributes
-from lorahost.api.inference import inference
-from lorahost.api.runtime import as_sagemaker_would
-from lorahost.api.text_generation import Manner
+from lorahost.api.inference_routes import inference
+from lorahost.api.protocols.lmi_tgi import RouteOptions
+from lorahost.api.protocols.sagemaker_runtime import emulate_sagemaker_runtime
+from lorahost.api.request_runner import Access, Handler, RequestRunner
 from lorahost.errors import HungUp, NotFound, WrongMethod
-from lorahost.service.handler import Service
+from lorahost.service.service import Service
 
 
-def build_router(boundary: Boundary) -> Router:
+def build_router(runner: RequestRunner) -> Router:
     routes = []
-    djl: Dialect = "tgi" if boundary.service.settings.tgi_compat else "djl"
+    djl: Dialect = "tgi" if runner.service.settings.tgi_compat else "djl"
 
     def add(methods: str, path: str, handler: Handler, access: Access, dialect: Dialect) -> None:
         name = path.replace("path_", "").replace(":path", "")
-        routes.append(
-            Route(path, _Endpoint(boundary, name, handler, access, dialect), methods=methods.split())
-        )
+        routes.append(Route(path, _Endpoint(runner, name, handler, access, dialect), methods=methods.split()))
 
     runtime = ("/endpoints/{endpoint}/invocations", "/endpoints/{endpoint}/invocations-response-stream")
     for path in ("/invocations", "/predictions/{path_model:path}", "/models/{path_model}/invoke", *runtime):
@@ -34,36 +32,36 @@ def build_router(boundary: Boundary) -> Router:
     add("POST", "/v1/completions", inference("prompt"), "inference", "openai")
     add("POST", "/v1/chat/completions", inference("messages"), "inference", "openai")
     for path, streamed in (("/", None), ("/generate", False), ("/generate_stream", True)):
-        manner = Manner(tgi=True, strict=True, in_array=path == "/", streamed=streamed)
-        add("POST", path, inference("inputs", manner), "inference", "tgi")
+        route = RouteOptions(tgi=True, strict=True, in_array=path == "/", streamed=streamed)
+        add("POST", path, inference("inputs", route), "inference", "tgi")
 
-    add("GET POST", "/ping", status.ping, "probe", djl)
-    add("GET", "/health", status.ping, "probe", "tgi")
-    add("GET", "/", status.ping, "probe", "tgi")
-    add("GET", "/info", status.info, "info", "tgi")
-    add("GET", "/v1/models", status.models, "info", "openai")
-    add("GET", "/metrics", status.metrics, "watch", "djl")
+    add("GET POST", "/ping", status_routes.ping, "probe", djl)
+    add("GET", "/health", status_routes.ping, "probe", "tgi")
+    add("GET", "/", status_routes.ping, "probe", "tgi")
+    add("GET", "/info", status_routes.info, "info", "tgi")
+    add("GET", "/v1/models", status_routes.models, "info", "openai")
+    add("GET", "/metrics", status_routes.metrics, "watch", "djl")
 
     for root in ("/adapters", "/models/{path_model}/adapters"):
-        add("POST", root, management.register, "admin", "djl")
-        add("GET", root, management.listing, "admin", "djl")
-        add("POST", root + "/{path_name:path}/update", management.update, "admin", "djl")
-        add("POST", root + "/{path_name:path}/rollback", management.rollback, "admin", "djl")
-        add("GET", root + "/{path_name:path}", management.describe, "admin", "djl")
-        add("DELETE", root + "/{path_name:path}", management.unregister, "admin", "djl")
+        add("POST", root, adapter_routes.register, "admin", "djl")
+        add("GET", root, adapter_routes.listing, "admin", "djl")
+        add("POST", root + "/{path_name:path}/update", adapter_routes.update, "admin", "djl")
+        add("POST", root + "/{path_name:path}/rollback", adapter_routes.rollback, "admin", "djl")
+        add("GET", root + "/{path_name:path}", adapter_routes.describe, "admin", "djl")
+        add("DELETE", root + "/{path_name:path}", adapter_routes.unregister, "admin", "djl")
 
     async def no_route(_service: Service, call: Call) -> None:
         if any(route.path_regex.match("/" + call.arguments["path_rest"]) for route in routes[:-1]):
             raise WrongMethod("This route does not take that method. docs/api.md lists the routes.")
         raise NotFound("There is no such route. docs/api.md lists them.")
 
-    routes.append(Route("/{path_rest:path}", _Endpoint(boundary, "(no route)", no_route, "probe", "djl")))
+    routes.append(Route("/{path_rest:path}", _Endpoint(runner, "(no route)", no_route, "probe", "djl")))
     return Router(routes, redirect_slashes=False)
 
 
 @dataclass(frozen=True)
 class _Endpoint:
-    boundary: Boundary
+    runner: RequestRunner
     path: str
     handler: Handler
     access: Access
@@ -77,9 +75,9 @@ class _Endpoint:
         ]
         received = asyncio.Event()
         route, body = f"{scope['method']} {self.path}", _body(receive, received)
-        call = Call(route, self.dialect, with_custom_attributes(headers), arguments, body, _HttpOutlet(send))
+        call = Call(route, self.dialect, with_custom_attributes(headers), arguments, body, _HttpWriter(send))
         if self.path.startswith("/endpoints/"):
-            as_sagemaker_would(call, event_stream=self.path.endswith("-stream"))
+            emulate_sagemaker_runtime(call, event_stream=self.path.endswith("-stream"))
 
         async def watch() -> None:
             await received.wait()
@@ -89,7 +87,7 @@ class _Endpoint:
         # A change to an adapter runs to its end, whether or not its caller waits.
         watching = asyncio.create_task(watch()) if self.access == "inference" else None
         try:
-            await self.boundary.handle(call, self.handler, self.access)
+            await self.runner.handle(call, self.handler, self.access)
         finally:
             if watching:
                 watching.cancel()
@@ -110,7 +108,7 @@ async def _body(receive: Receive, received: asyncio.Event) -> AsyncIterator[byte
 
 
 @dataclass(frozen=True)
-class _HttpOutlet:
+class _HttpWriter:
     send: Send
 
     async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None:

@@ -11,8 +11,8 @@ import xxhash
 
 from lorahost.checkpoint.manifest import Chunk, Manifest
 from lorahost.errors import CheckpointError, StorageError, StorageUnavailable
-from lorahost.storage import Store
-from lorahost.storage.folder import FolderStore
+from lorahost.storage import Storage
+from lorahost.storage.folder import FolderStorage
 
 # S3 gives one connection about 90 MB/s.
 CONNECTIONS = 24
@@ -24,7 +24,7 @@ class Destination(Protocol):
         """Memory to read the chunk into. A block that ends without an error has delivered it."""
 
 
-class Head(Protocol):
+class ChunkCache(Protocol):
     """Chunks that were fetched ahead."""
 
     def take(self, chunk: Chunk, targets: Sequence[memoryview]) -> bool: ...
@@ -37,40 +37,40 @@ def checksum(views: Iterable[bytes | memoryview]) -> str:
     return hasher.hexdigest()
 
 
-def reader_count(store: Store) -> int:
-    if isinstance(store, FolderStore):
+def reader_count(storage: Storage) -> int:
+    if isinstance(storage, FolderStorage):
         return min(CONNECTIONS, 2 * (os.cpu_count() or 1))
     return CONNECTIONS
 
 
-def read_chunk(store: Store, manifest: Manifest, chunk: Chunk, targets: Sequence[memoryview]) -> None:
-    mend = f"Copy that file again, or run {manifest.remedy}."
+def read_chunk(storage: Storage, manifest: Manifest, chunk: Chunk, targets: Sequence[memoryview]) -> None:
+    remedy = f"Copy that file again, or run {manifest.remedy}."
     # A second read tells damage on the way from damage at rest.
     for _ in range(2):
         try:
-            store.read_scattered(chunk.name, targets)
+            storage.read_scattered(chunk.name, targets)
         except StorageUnavailable:
             raise
         except StorageError as error:
-            raise CheckpointError(f"{error} {mend}") from None
+            raise CheckpointError(f"{error} {remedy}") from None
         if checksum(targets) == chunk.checksum:
             return
-    raise CheckpointError(f"{store.describe(chunk.name)} is damaged: its checksum is wrong. {mend}")
+    raise CheckpointError(f"{storage.describe(chunk.name)} is damaged: its checksum is wrong. {remedy}")
 
 
 def read_chunks(
-    store: Store,
+    storage: Storage,
     manifest: Manifest,
     chunks: Sequence[Chunk],
     destination: Destination,
-    ahead: Head | None = None,
+    prefetched: ChunkCache | None = None,
 ) -> None:
     def deliver(chunk: Chunk) -> None:
         with destination.receive(chunk) as targets:
-            if not (ahead and ahead.take(chunk, targets) and checksum(targets) == chunk.checksum):
-                read_chunk(store, manifest, chunk, targets)
+            if not (prefetched and prefetched.take(chunk, targets) and checksum(targets) == chunk.checksum):
+                read_chunk(storage, manifest, chunk, targets)
 
-    for_each(chunks, deliver, reader_count(store))
+    for_each(chunks, deliver, reader_count(storage))
 
 
 def for_each(chunks: Sequence[Chunk], action: Callable[[Chunk], None], threads: int) -> None:
@@ -84,7 +84,7 @@ def for_each(chunks: Sequence[Chunk], action: Callable[[Chunk], None], threads: 
 
 
 def write_chunks(
-    store: Store, chunks: Iterable[tuple[str, bytes]], written: Callable[[int], None]
+    storage: Storage, chunks: Iterable[tuple[str, bytes]], written: Callable[[int], None]
 ) -> tuple[str, ...]:
     """Returns the checksums. Only a few chunks are in memory at once."""
     checksums = []
@@ -92,7 +92,7 @@ def write_chunks(
     with ThreadPoolExecutor(_WRITES_IN_FLIGHT, "chunk") as pool:
         for name, data in chunks:
             checksums.append(checksum([data]))
-            pending.append(pool.submit(store.write, name, data))
+            pending.append(pool.submit(storage.write, name, data))
             if len(pending) == _WRITES_IN_FLIGHT:
                 pending.popleft().result()
             written(len(data))

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 
 from lorahost.checkpoint.manifest import Chunk
-from lorahost.checkpoint.tensor_files import bytes_of
+from lorahost.checkpoint.safetensors_io import bytes_of
 
 _HUGE_PAGE = 2 * 2**20
 

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from lorahost.errors import CheckpointError
 
-Kind = Literal["linear", "embedding", "head", "norm", "experts", "other"]
+ModuleKind = Literal["linear", "embedding", "head", "norm", "experts", "other"]
 
 
 @dataclass(frozen=True)
-class Module:
-    kind: Kind
+class ModuleSpec:
+    kind: ModuleKind
     # linear and head: (out, in). embedding: (vocabulary, hidden). norm: (size,).
     # experts: (experts, intermediate, hidden), with gate and up stacked in `gate_up_proj`.
     shape: tuple[int, ...]
@@ -23,7 +23,7 @@ class Module:
 @dataclass(frozen=True)
 class Layout:
     model_type: str
-    modules: dict[str, Module]
+    modules: dict[str, ModuleSpec]
     embedding: str
     head: str
     tied: bool
@@ -62,8 +62,8 @@ def read_layout(folder: Path, *, trust_remote_code: bool = False) -> Layout:
     names = {module: name for name, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
     modules = {name: found for module, name in names.items() if (found := _describe(module))}
-    modules[embedding] = Module("embedding", modules[embedding].shape)
-    modules[head] = Module("head", modules[head].shape, modules[head].has_bias)
+    modules[embedding] = ModuleSpec("embedding", modules[embedding].shape)
+    modules[head] = ModuleSpec("head", modules[head].shape, modules[head].has_bias)
     text = config.get_text_config()
     heads = getattr(text, "num_attention_heads", None) or 1
     head_size = getattr(text, "head_dim", None) or modules[embedding].shape[1] // heads
@@ -72,7 +72,7 @@ def read_layout(folder: Path, *, trust_remote_code: bool = False) -> Layout:
     return Layout(config.model_type, modules, embedding, head, tied, (heads * head_size, kv_rows, kv_rows))
 
 
-def _describe(module: Any) -> Module | None:
+def _describe(module: Any) -> ModuleSpec | None:
     import torch
 
     own = dict(module.named_parameters(recurse=False))
@@ -80,9 +80,9 @@ def _describe(module: Any) -> Module | None:
         return None
     if own.keys() == {"gate_up_proj", "down_proj"} and not getattr(module, "is_transposed", False):
         experts, hidden, intermediate = own["down_proj"].shape
-        return Module("experts", (experts, intermediate, hidden))
+        return ModuleSpec("experts", (experts, intermediate, hidden))
     shape = tuple(own["weight"].shape) if "weight" in own else ()
     is_router = type(module).__name__.endswith("Router") and len(shape) == 2
     if isinstance(module, torch.nn.Linear) or is_router:
-        return Module("linear", shape, "bias" in own)
-    return Module("norm" if "Norm" in type(module).__name__ and shape else "other", shape, "bias" in own)
+        return ModuleSpec("linear", shape, "bias" in own)
+    return ModuleSpec("norm" if "Norm" in type(module).__name__ and shape else "other", shape, "bias" in own)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from lorahost.checkpoint.tensor_files import DTYPES
-from lorahost.checkpoint.versioned import parse_versioned
+from lorahost.checkpoint.safetensors_io import DTYPES
+from lorahost.checkpoint.versioned_json import parse_versioned
 from lorahost.errors import CheckpointError
 
 FORMAT = 1
@@ -50,7 +50,7 @@ class Piece(_Frozen):
     column: _Extent
 
 
-class Rank(_Frozen):
+class RankManifest(_Frozen):
     pp: _Extent
     tp: _Extent
     tensors: tuple[StoredTensor, ...]
@@ -90,7 +90,7 @@ class Manifest(_Frozen):
     made_on: str
     portable: bool
     chunk_size: Annotated[int, Field(ge=4096, le=2**28, multiple_of=4096)]
-    ranks: tuple[Rank, ...]
+    ranks: tuple[RankManifest, ...]
 
     @model_validator(mode="after")
     def _invariants(self) -> Self:
@@ -112,10 +112,10 @@ class Manifest(_Frozen):
     def size(self) -> int:
         return sum(rank.size for rank in self.ranks)
 
-    def rank(self, pp: int, tp: int) -> Rank:
+    def rank(self, pp: int, tp: int) -> RankManifest:
         return self.ranks[pp * self.tensor_parallel + tp]
 
-    def chunks(self, rank: Rank) -> list[Chunk]:
+    def chunks(self, rank: RankManifest) -> list[Chunk]:
         before = self.ranks[: rank.pp * self.tensor_parallel + rank.tp]
         first = sum(len(other.checksums) for other in before)
         return [
@@ -160,6 +160,6 @@ def parse_manifest(data: bytes) -> Manifest:
         FORMAT,
         failure=CheckpointError,
         subject=MANIFEST,
-        mend="Copy it again, or run `lorahost shard` again.",
+        remedy="Copy it again, or run `lorahost shard` again.",
         upgrade="Upgrade lorahost, or run this version's `lorahost shard` again.",
     )

@@ -9,14 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lorahost.checkpoint.config import mend_config, parse_config
 from lorahost.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, parse_manifest
-from lorahost.checkpoint.tensor_files import Header, read_header
-from lorahost.errors import CheckpointError, SettingsError, StorageError, shown
+from lorahost.checkpoint.model_config import normalize_config, parse_config
+from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
+from lorahost.errors import CheckpointError, SettingsError, StorageError, safe_repr
 from lorahost.settings import FAST_LOADER, Settings
-from lorahost.storage import Entry, Source, Store, open_source, open_store
-from lorahost.storage.base import disk_errors
-from lorahost.storage.folder import FolderStore
+from lorahost.storage import FileEntry, Source, Storage, open_source, open_storage
+from lorahost.storage.folder import FolderStorage
+from lorahost.storage.interfaces import disk_errors
 from lorahost.text import decode, json_object
 
 # The formats that lorahost chooses a loader for. Any other goes to vLLM with all the model's files.
@@ -43,10 +43,10 @@ _AWS_FOLDER = "sagemaker-fast-model-loader"
 class ModelFiles:
     source: Source
     config: dict[str, Any]
-    small_files: list[Entry]
-    weight_files: list[Entry]
+    small_files: list[FileEntry]
+    weight_files: list[FileEntry]
     manifest: Manifest | None = None
-    chunks: Store | None = None
+    chunks: Storage | None = None
     # AWS's own sharded artifact, which only AWS's loader reads.
     made_by_aws: bool = False
 
@@ -59,20 +59,24 @@ class ModelFiles:
         return [entry.name for entry in self.weight_files if entry.name.endswith(".safetensors")]
 
     @property
-    def streamed_from(self) -> Store | None:
+    def streamed_from(self) -> Storage | None:
         """The S3 prefix, if the weights are safetensors files there."""
-        if isinstance(self.source, Store) and not isinstance(self.source, FolderStore) and self.safetensors:
+        if (
+            isinstance(self.source, Storage)
+            and not isinstance(self.source, FolderStorage)
+            and self.safetensors
+        ):
             return self.source
         return None
 
     @cached_property
-    def headers(self) -> dict[str, Header]:
+    def headers(self) -> dict[str, SafetensorsHeader]:
         """Of the safetensors files in a folder or in S3."""
-        store = self.source
-        if not isinstance(store, Store):
+        storage = self.source
+        if not isinstance(storage, Storage):
             return {}
         with ThreadPoolExecutor(16) as pool:
-            headers = pool.map(lambda name: read_header(store, name), self.safetensors)
+            headers = pool.map(lambda name: read_header(storage, name), self.safetensors)
             return dict(zip(self.safetensors, headers, strict=True))
 
     def stage(self, folder: Path, *, stream: bool = True) -> None:
@@ -85,9 +89,9 @@ class ModelFiles:
             entries = [entry for entry in self.small_files + self.weight_files if entry.name not in streamed]
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(lambda entry: self._place(entry, folder / entry.name), entries))
-            (folder / "config.json").write_text(json.dumps(mend_config(self.config), indent=2))
+            (folder / "config.json").write_text(json.dumps(normalize_config(self.config), indent=2))
 
-    def _place(self, entry: Entry, target: Path) -> None:
+    def _place(self, entry: FileEntry, target: Path) -> None:
         if local := self.source.local_file(entry):
             target.symlink_to(local)
         else:
@@ -126,8 +130,8 @@ def open_model(settings: Settings) -> ModelFiles:
         for name, entry in entries.items()
         if not name.endswith(_WEIGHTS) and name != "params.json" and entry.size <= _MAX_SMALL_FILE
     ]
-    store = source if isinstance(source, Store) else None
-    chunks = open_store(settings.chunks_uri) if settings.chunks_uri else store
+    storage = source if isinstance(source, Storage) else None
+    chunks = open_storage(settings.chunks_uri) if settings.chunks_uri else storage
     if chunks and (data := chunks.read(MANIFEST, MAX_MANIFEST_BYTES)) is not None:
         return ModelFiles(source, config, small, [], parse_manifest(data), chunks)
     _refuse_unfinished(chunks or source)
@@ -140,7 +144,7 @@ def open_model(settings: Settings) -> ModelFiles:
 
 
 def _refuse_unfinished(where: Source) -> None:
-    if isinstance(where, Store) and where.stat(UNFINISHED):
+    if isinstance(where, Storage) and where.stat(UNFINISHED):
         raise CheckpointError(f"Sharding into {where.label} did not finish. Run `lorahost shard` again.")
 
 
@@ -158,7 +162,7 @@ def _no_weights(settings: Settings, where: Source, *, has_plain_weights: bool) -
     )
 
 
-def _choose_weights(source: Source, entries: dict[str, Entry]) -> list[Entry]:
+def _choose_weights(source: Source, entries: dict[str, FileEntry]) -> list[FileEntry]:
     for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
         index = entries.get(f"{stem}{suffix}.index.json")
         present = [name for name in sorted(entries) if name.startswith(stem) and name.endswith(suffix)]
@@ -171,7 +175,9 @@ def _choose_weights(source: Source, entries: dict[str, Entry]) -> list[Entry]:
                 raise CheckpointError(f"{index.name} is damaged. Copy it again.") from None
             for name in names:
                 if name not in entries:
-                    raise CheckpointError(f"{index.name} lists {shown(name)}, which {source.label} lacks.")
+                    raise CheckpointError(
+                        f"{index.name} lists {safe_repr(name)}, which {source.label} lacks."
+                    )
             return [entries[name] for name in names]
         if present:
             return [entries[name] for name in present]
@@ -179,7 +185,7 @@ def _choose_weights(source: Source, entries: dict[str, Entry]) -> list[Entry]:
     return [entries[name] for name in others if name.endswith(".safetensors")]
 
 
-def _read(source: Source, entry: Entry) -> bytes:
+def _read(source: Source, entry: FileEntry) -> bytes:
     if entry.size > _MAX_SMALL_FILE:
         raise CheckpointError(f"{entry.name} in {source.label} is over 128 MiB, so it is not that file.")
     with tempfile.NamedTemporaryFile() as copy:

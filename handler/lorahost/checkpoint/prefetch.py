@@ -13,7 +13,7 @@ from itertools import zip_longest
 from lorahost.checkpoint.chunks import CONNECTIONS, for_each
 from lorahost.checkpoint.manifest import Chunk, Manifest
 from lorahost.errors import StorageError
-from lorahost.storage import Store
+from lorahost.storage import Storage
 
 _NAME = "lorahost-chunks"
 _STOP = 0
@@ -25,7 +25,7 @@ def create_shared_memory() -> tuple[int, str]:
     return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
-class Prefetched:
+class PrefetchedChunks:
     def __init__(self, descriptor: int, manifest: Manifest) -> None:
         self._manifest = manifest
         self._descriptor = descriptor
@@ -36,7 +36,7 @@ class Prefetched:
         self._memory = mmap.mmap(descriptor, size)
 
     @classmethod
-    def take_over(cls, path: str, manifest: Manifest) -> "Prefetched | None":
+    def take_over(cls, path: str, manifest: Manifest) -> "PrefetchedChunks | None":
         """Stops the fetching. None on another node, where that path is not ours."""
         try:
             if _NAME not in os.readlink(path):
@@ -47,12 +47,12 @@ class Prefetched:
         prefetched._memory[_STOP] = 1
         return prefetched
 
-    def fill(self, store: Store, budget: int) -> None:
+    def fill(self, storage: Storage, budget: int) -> None:
         def fetch(chunk: Chunk) -> None:
             if self._memory[_STOP]:
                 return
             start = self._place(chunk)
-            store.read_into(chunk.name, memoryview(self._memory)[start : start + chunk.size])
+            storage.read_into(chunk.name, memoryview(self._memory)[start : start + chunk.size])
             if self._memory[_STOP]:
                 self._free(chunk)
             else:

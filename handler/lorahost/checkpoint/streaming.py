@@ -8,8 +8,8 @@ import torch
 
 from lorahost.checkpoint.chunks import CONNECTIONS
 from lorahost.checkpoint.destinations import prefer_huge_pages
-from lorahost.checkpoint.tensor_files import bytes_of, read_header
-from lorahost.storage import Store
+from lorahost.checkpoint.safetensors_io import bytes_of, read_header
+from lorahost.storage import Storage
 
 _AHEAD_BYTES = 256 * 2**20
 _RANGE_BYTES = 8 * 2**20
@@ -17,13 +17,13 @@ _RANGE_BYTES = 8 * 2**20
 _Pending = tuple[str, torch.Tensor, list[Future[None]]]
 
 
-def stream_tensors(store: Store, files: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+def stream_tensors(storage: Storage, files: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
     pending: deque[_Pending] = deque()
     ahead = 0
     pool = ThreadPoolExecutor(CONNECTIONS, "tensor")
     try:
         for file in files:
-            for name, span in read_header(store, file).tensors.items():
+            for name, span in read_header(storage, file).tensors.items():
                 while pending and ahead + span.size > _AHEAD_BYTES:
                     ahead -= pending[0][1].nbytes
                     yield _arrived(pending.popleft())
@@ -31,7 +31,7 @@ def stream_tensors(store: Store, files: Iterable[str]) -> Iterator[tuple[str, to
                 prefer_huge_pages(tensor)
                 memory = bytes_of(tensor)
                 reads = [
-                    pool.submit(store.read_into, file, memory[at : at + _RANGE_BYTES], span.offset + at)
+                    pool.submit(storage.read_into, file, memory[at : at + _RANGE_BYTES], span.offset + at)
                     for at in range(0, span.size, _RANGE_BYTES)
                 ]
                 pending.append((name, tensor, reads))

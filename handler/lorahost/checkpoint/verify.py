@@ -4,12 +4,12 @@ import importlib.util
 from collections.abc import Callable
 
 from lorahost.checkpoint.chunks import for_each, read_chunk, reader_count
-from lorahost.checkpoint.config import quantisation_method
 from lorahost.checkpoint.manifest import Chunk, Manifest
+from lorahost.checkpoint.model_config import quantisation_method
 from lorahost.checkpoint.model_files import ModelFiles, open_model
 from lorahost.errors import CheckpointError, SettingsError
 from lorahost.settings import Settings
-from lorahost.storage import Store
+from lorahost.storage import Storage
 
 _TOKENIZERS = ("tokenizer", "vocab", "tekken", "tiktoken", "spiece")
 
@@ -89,23 +89,23 @@ def _check_settings(settings: Settings, model: ModelFiles, manifest: Manifest) -
         )
 
 
-def _check_sizes(store: Store, manifest: Manifest) -> None:
+def _check_sizes(storage: Storage, manifest: Manifest) -> None:
     for rank in manifest.ranks:
         folder = f"shards/pp{rank.pp}-tp{rank.tp}"
-        sizes = {f"{folder}/{entry.name}": entry.size for entry in store.child(folder).entries(0)}
+        sizes = {f"{folder}/{entry.name}": entry.size for entry in storage.child(folder).entries(0)}
         for chunk in manifest.chunks(rank):
             size = sizes.get(chunk.name)
             if size != chunk.size:
                 fault = "is missing" if size is None else f"has {size:,} bytes in place of {chunk.size:,}"
                 raise CheckpointError(
-                    f"{store.describe(chunk.name)} {fault}. Copy that file again, or run {manifest.remedy}."
+                    f"{storage.describe(chunk.name)} {fault}. Copy that file again, or run {manifest.remedy}."
                 )
 
 
-def _check_contents(store: Store, manifest: Manifest, checked: Callable[[int, int], None] | None) -> None:
+def _check_contents(storage: Storage, manifest: Manifest, checked: Callable[[int, int], None] | None) -> None:
     def check(chunk: Chunk) -> None:
-        read_chunk(store, manifest, chunk, [memoryview(bytearray(chunk.size))])
+        read_chunk(storage, manifest, chunk, [memoryview(bytearray(chunk.size))])
         if checked:
             checked(chunk.size, manifest.size)
 
-    for_each(manifest.all_chunks(), check, reader_count(store))
+    for_each(manifest.all_chunks(), check, reader_count(storage))

@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.markup import escape
 
 from lorahost.deploy import names
-from lorahost.deploy.errors import DeployError
+from lorahost.deploy.deploy_error import DeployError
 
 POLL_SECONDS = 10.0
-PATIENCE_SECONDS = 3 * 3600.0
+MAX_WAIT_SECONDS = 3 * 3600.0
 
 _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 _SECRET = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|OPTION_ENV)$", re.IGNORECASE)
@@ -29,7 +29,7 @@ _HINTS = {
 Description = dict[str, Any]
 
 
-class Kind(Enum):
+class ResourceKind(Enum):
     """Named as in the SDK's arguments; the value is the SDK's class and the API's prefix."""
 
     model = "Model"
@@ -60,7 +60,7 @@ def connect() -> Connection:
         if not session.region_name:
             raise DeployError("No AWS region is set. Set AWS_DEFAULT_REGION, or one in your AWS profile.")
         clients = {
-            "sagemaker": resources.Base.get_sagemaker_client(session, session.region_name),
+            "sagemaker": resources.BaseCheckpoint.get_sagemaker_client(session, session.region_name),
             "autoscaling": session.client("application-autoscaling"),
             "logs": session.client("logs"),
         }
@@ -95,7 +95,7 @@ class Account:
     def say(self, text: str) -> None:
         self.console.print(text, markup=False)
 
-    def describe(self, kind: Kind, name: str) -> Description | None:
+    def describe(self, kind: ResourceKind, name: str) -> Description | None:
         describe = getattr(self.clients["sagemaker"], f"describe_{kind.name}")
         with aws_errors():
             try:
@@ -107,17 +107,17 @@ class Account:
                 raise
         return found
 
-    def listed(self, kind: Kind, **filters: str) -> list[Description]:
+    def listed(self, kind: ResourceKind, **filters: str) -> list[Description]:
         return self._pages(f"list_{kind.name}s", f"{kind.value}s", **filters)
 
-    def tags(self, kind: Kind, found: Description) -> dict[str, str]:
+    def tags(self, kind: ResourceKind, found: Description) -> dict[str, str]:
         tags = self._pages("list_tags", "Tags", ResourceArn=found[f"{kind.value}Arn"])
         return {tag["Key"]: tag["Value"] for tag in tags}
 
-    def owns(self, kind: Kind, found: Description) -> bool:
+    def owns(self, kind: ResourceKind, found: Description) -> bool:
         return self.tags(kind, found).get(names.OWNER_TAG) == self.deployment
 
-    def find(self, kind: Kind, name: str) -> Description | None:
+    def find(self, kind: ResourceKind, name: str) -> Description | None:
         """The deployment's resource of that name. Someone else's is refused, so it is never touched."""
         found = self.describe(kind, name)
         if found and not self.owns(kind, found):
@@ -127,14 +127,14 @@ class Account:
             )
         return found
 
-    def create(self, kind: Kind, name: str, **arguments: Any) -> None:
+    def create(self, kind: ResourceKind, name: str, **arguments: Any) -> None:
         arguments = {f"{kind.name}_name": name, **arguments}
         if self.proceed(f"Creating {kind} {name}", f"{kind.value}.create", arguments):
             with aws_errors():
                 resource = getattr(self._resources, kind.value)
                 resource.create(**arguments, session=self._session, region=self.region)
 
-    def change(self, kind: Kind, name: str, method: str, **arguments: Any) -> None:
+    def change(self, kind: ResourceKind, name: str, method: str, **arguments: Any) -> None:
         doing = "Deleting" if method == "delete" else "Updating"
         if self.proceed(f"{doing} {kind} {name}", f"{kind.value}.get({name!r}).{method}", arguments):
             with aws_errors():
@@ -144,9 +144,11 @@ class Account:
                     found.endpoint_config_name = arguments.pop("endpoint_config_name")
                 getattr(found, method)(**arguments)
 
-    def delete(self, kind: Kind, name: str) -> None:
+    def delete(self, kind: ResourceKind, name: str) -> None:
         self.change(kind, name, "delete")
-        if kind in (Kind.endpoint, Kind.inference_component) and (left := self.wait(kind, name)):
+        if kind in (ResourceKind.endpoint, ResourceKind.inference_component) and (
+            left := self.wait(kind, name)
+        ):
             raise DeployError(f"The {kind} {name} was not deleted: {left.get('FailureReason', 'no reason')}")
 
     def proceed(self, doing: str | None, call: str, arguments: dict[str, Any]) -> bool:
@@ -158,14 +160,14 @@ class Account:
             self.say(doing)
         return not self.dry_run
 
-    def settled(self, kind: Kind, name: str) -> Description | None:
+    def settled(self, kind: ResourceKind, name: str) -> Description | None:
         """As `find`, once any change that an earlier run left in progress has ended."""
         found = self.find(kind, name)
         if found and found[f"{kind.value}Status"] in _BUSY and not self.dry_run:
             return self.wait(kind, name)
         return found
 
-    def wait(self, kind: Kind, name: str) -> Description | None:
+    def wait(self, kind: ResourceKind, name: str) -> Description | None:
         """The resource once it is no longer changing, or None once it is gone."""
         started, last = time.monotonic(), None
         with self.console.status(f"Waiting for {kind} {name}") as spinner:
@@ -182,7 +184,7 @@ class Account:
                 last = status
                 if status not in _BUSY:
                     return found
-                if elapsed > PATIENCE_SECONDS:
+                if elapsed > MAX_WAIT_SECONDS:
                     raise DeployError(f"The {kind} {name} is still {status}. Run this again to wait on.")
         return None
 

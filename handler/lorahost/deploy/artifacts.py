@@ -18,11 +18,11 @@ import xxhash
 from rich.progress import track
 
 from lorahost.deploy.account import Account, aws_errors
-from lorahost.deploy.errors import DeployError
-from lorahost.storage import Entry
-from lorahost.storage.base import disk_errors
-from lorahost.storage.folder import FolderStore
-from lorahost.storage.s3 import S3Store, client
+from lorahost.deploy.deploy_error import DeployError
+from lorahost.storage import FileEntry
+from lorahost.storage.folder import FolderStorage
+from lorahost.storage.interfaces import disk_errors
+from lorahost.storage.s3 import S3Storage, client
 
 _THREADS = 16
 _DEEPEST = 16
@@ -37,34 +37,34 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-def visible_files(folder: Path) -> list[Entry]:
+def visible_files(folder: Path) -> list[FileEntry]:
     """Hidden files stay behind: .git holds a second copy of the weights, and .env holds secrets."""
-    entries = FolderStore(folder).entries(_DEEPEST)
+    entries = FolderStorage(folder).entries(_DEEPEST)
     return sorted(entry for entry in entries if "/." not in f"/{entry.name}")
 
 
 class Artifacts:
     def __init__(self, account: Account, root: str) -> None:
         self._account = account
-        self._store = S3Store(root)
+        self._storage = S3Storage(root)
 
-    def publish(self, group: str, folder: Path, entries: list[Entry]) -> str:
+    def publish(self, group: str, folder: Path, entries: list[FileEntry]) -> str:
         """Returns the prefix that holds these files. Uploads only those that no earlier version has."""
         digests = self._each("Hashing", lambda entry: _hash(folder / entry.name), entries)
         hashes = {entry.name: digest for entry, digest in zip(entries, digests, strict=True)}
         index = json.dumps(hashes, sort_keys=True).encode()
         version = f"{group}/{hashlib.sha256(index).hexdigest()[:16]}"
 
-        stored = {f"{group}/{entry.name}" for entry in self._store.child(group).entries(_DEEPEST + 1)}
+        stored = {f"{group}/{entry.name}" for entry in self._storage.child(group).entries(_DEEPEST + 1)}
         earlier = self._by_hash(stored)
         missing = [entry for entry in entries if f"{version}/{entry.name}" not in stored]
         new = [entry for entry in missing if hashes[entry.name] not in earlier]
         self._account.say(
-            f"{self._store.describe(version)}: {len(new)} of {len(entries)} files to upload "
+            f"{self._storage.describe(version)}: {len(new)} of {len(entries)} files to upload "
             f"({sum(entry.size for entry in new) / 10**6:,.1f} MB)"
         )
 
-        def send(entry: Entry) -> None:
+        def send(entry: FileEntry) -> None:
             if source := earlier.get(hashes[entry.name]):
                 self._copy(source, f"{version}/{entry.name}", entry.size)
             else:
@@ -73,27 +73,27 @@ class Artifacts:
         self._each("Uploading", send, missing)
         name = f"{version}.json"
         if name not in stored and self._account.proceed(None, "s3.put_object", self._object(name)):
-            self._store.write(name, index)
-        return self._store.describe(version)
+            self._storage.write(name, index)
+        return self._storage.describe(version)
 
     def prune(self, groups: Iterable[str], keep: Collection[str | None] = ()) -> int:
         """Deletes the versions in these groups, except the prefixes in `keep`. Returns how many objects."""
         stale = [
             name
             for group in groups
-            for entry in self._store.child(group).entries(_DEEPEST + 2)
+            for entry in self._storage.child(group).entries(_DEEPEST + 2)
             if (ours := _OURS.fullmatch(name := f"{group}/{entry.name}"))
-            and self._store.describe(ours[1]) not in keep
+            and self._storage.describe(ours[1]) not in keep
         ]
-        keys = (self._store.prefix + name for name in stale)
+        keys = (self._storage.prefix + name for name in stale)
         while batch := list(islice(keys, _DELETES_A_CALL)):
-            doing = f"Deleting {len(batch)} files from {self._store.location}"
+            doing = f"Deleting {len(batch)} files from {self._storage.location}"
             if self._account.proceed(
-                doing, "s3.delete_objects", {"Bucket": self._store.bucket, "Keys": batch}
+                doing, "s3.delete_objects", {"Bucket": self._storage.bucket, "Keys": batch}
             ):
                 with aws_errors():
                     reply = client().delete_objects(
-                        Bucket=self._store.bucket, Delete={"Objects": [{"Key": key} for key in batch]}
+                        Bucket=self._storage.bucket, Delete={"Objects": [{"Key": key} for key in batch]}
                     )
                 if refused := reply.get("Errors"):
                     raise DeployError(f"S3 did not delete {refused[0]['Key']}: {refused[0]['Message']}")
@@ -103,21 +103,21 @@ class Artifacts:
         found: dict[str, str] = {}
         for name in stored:
             if (ours := _OURS.fullmatch(name)) and name == f"{ours[1]}.json":
-                listed = json.loads(self._store.read(name, _LARGEST_INDEX) or "{}")
+                listed = json.loads(self._storage.read(name, _LARGEST_INDEX) or "{}")
                 found |= {digest: f"{ours[1]}/{file}" for file, digest in listed.items()}
         return {digest: name for digest, name in found.items() if name in stored}
 
-    def _upload(self, folder: Path, entry: Entry, name: str) -> None:
+    def _upload(self, folder: Path, entry: FileEntry, name: str) -> None:
         file = folder / entry.name
         if self._account.proceed(None, "s3.upload_file", {"Filename": str(file), **self._object(name)}):
-            self._store.upload(name, file)
-            if FolderStore(folder).stat(entry.name) != entry:
-                self._store.delete(name)
+            self._storage.upload(name, file)
+            if FolderStorage(folder).stat(entry.name) != entry:
+                self._storage.delete(name)
                 raise DeployError(f"{file} changed while it was uploaded. Run this again.")
 
     def _copy(self, source: str, name: str, size: int) -> None:
-        bucket, key = self._store.bucket, self._store.prefix + name
-        origin = self._store.prefix + source
+        bucket, key = self._storage.bucket, self._storage.prefix + name
+        origin = self._storage.prefix + source
         if self._account.proceed(None, "s3.copy", {"CopySource": f"{bucket}/{origin}", **self._object(name)}):
             with aws_errors():
                 if size < _LARGEST_PLAIN_COPY:
@@ -126,7 +126,7 @@ class Artifacts:
                     client().copy({"Bucket": bucket, "Key": origin}, bucket, key)
 
     def _object(self, name: str) -> dict[str, str]:
-        return {"Bucket": self._store.bucket, "Key": self._store.prefix + name}
+        return {"Bucket": self._storage.bucket, "Key": self._storage.prefix + name}
 
     def _each(self, doing: str, work: Callable[[_Item], _Result], items: list[_Item]) -> list[_Result]:
         console = self._account.console

@@ -3,11 +3,11 @@
 from typing import Any
 
 from lorahost.deploy import names
-from lorahost.deploy.account import Account, Description, Kind
+from lorahost.deploy.account import Account, Description, ResourceKind
 from lorahost.deploy.artifacts import Artifacts, visible_files
-from lorahost.deploy.errors import DeployError
-from lorahost.deploy.failures import billing_reminder, expect_in_service
-from lorahost.deploy.plan import Plan
+from lorahost.deploy.deploy_error import DeployError
+from lorahost.deploy.failure_reports import billing_reminder, expect_in_service
+from lorahost.deploy.plan import DeploymentPlan
 from lorahost.deploy.scaling import start_scaling, stop_scaling
 from lorahost.deploy.teardown import own_versions
 
@@ -20,20 +20,20 @@ _ROLLING = {
 }
 
 
-def deploy(account: Account, plan: Plan) -> None:
+def deploy(account: Account, plan: DeploymentPlan) -> None:
     request = plan.request
     # Before the upload, which may take an hour.
-    account.find(Kind.inference_component, names.base_component(request.name))
-    endpoint = account.find(Kind.endpoint, request.name)
-    if endpoint and (root := account.tags(Kind.endpoint, endpoint)[names.FILES_TAG]) != plan.root:
+    account.find(ResourceKind.inference_component, names.base_component(request.name))
+    endpoint = account.find(ResourceKind.endpoint, request.name)
+    if endpoint and (root := account.tags(ResourceKind.endpoint, endpoint)[names.FILES_TAG]) != plan.root:
         raise DeployError(
             f"{request.name} keeps its files in {root}. Give the same --bucket, or delete it first."
         )
     artifacts = Artifacts(account, plan.root)
     with billing_reminder(account, plan.root):
         files, chunks = _upload(artifacts, plan)
-        model = _ensure_version(account, plan, Kind.model, plan.model(files, chunks))
-        config = _ensure_version(account, plan, Kind.endpoint_config, plan.endpoint_config())
+        model = _ensure_version(account, plan, ResourceKind.model, plan.model(files, chunks))
+        config = _ensure_version(account, plan, ResourceKind.endpoint_config, plan.endpoint_config())
         _ensure_endpoint(account, plan, config)
         if not request.max_copies:
             stop_scaling(account)
@@ -42,13 +42,13 @@ def deploy(account: Account, plan: Plan) -> None:
             start_scaling(account, request)
 
         # Only now, as a failed update goes back to the versions before it.
-        for kind, current in ((Kind.model, model), (Kind.endpoint_config, config)):
+        for kind, current in ((ResourceKind.model, model), (ResourceKind.endpoint_config, config)):
             for name in sorted(own_versions(account, kind).keys() - {current}):
                 account.delete(kind, name)
         artifacts.prune(("model", "chunks"), keep=(files, chunks))
 
 
-def _upload(artifacts: Artifacts, plan: Plan) -> tuple[str | None, str | None]:
+def _upload(artifacts: Artifacts, plan: DeploymentPlan) -> tuple[str | None, str | None]:
     """The prefix that SageMaker copies to /opt/ml/model, and the one that the server streams."""
     folder = plan.request.folder
     entries = visible_files(folder)
@@ -66,27 +66,31 @@ def _upload(artifacts: Artifacts, plan: Plan) -> tuple[str | None, str | None]:
     return artifacts.publish("model", folder, entries) if entries else None, chunks
 
 
-def _ensure_version(account: Account, plan: Plan, kind: Kind, content: dict[str, Any]) -> str:
+def _ensure_version(
+    account: Account, plan: DeploymentPlan, kind: ResourceKind, content: dict[str, Any]
+) -> str:
     name = names.versioned(account.deployment, content)
     if not account.find(kind, name):
         account.create(kind, name, **content, tags=names.tags(account.deployment, plan.root))
     return name
 
 
-def _ensure_endpoint(account: Account, plan: Plan, config: str) -> None:
+def _ensure_endpoint(account: Account, plan: DeploymentPlan, config: str) -> None:
     name = account.deployment
-    found = usable(account, Kind.endpoint, name)
+    found = usable(account, ResourceKind.endpoint, name)
     if not found:
-        account.create(Kind.endpoint, name, endpoint_config_name=config, tags=names.tags(name, plan.root))
+        account.create(
+            ResourceKind.endpoint, name, endpoint_config_name=config, tags=names.tags(name, plan.root)
+        )
     elif found["EndpointConfigName"] != config:
-        account.change(Kind.endpoint, name, "update", endpoint_config_name=config)
+        account.change(ResourceKind.endpoint, name, "update", endpoint_config_name=config)
     else:
         return
-    expect_in_service(account, Kind.endpoint, name, lambda now: now["EndpointConfigName"] == config)
+    expect_in_service(account, ResourceKind.endpoint, name, lambda now: now["EndpointConfigName"] == config)
 
 
-def _ensure_base(account: Account, plan: Plan, model: str) -> None:
-    kind, request = Kind.inference_component, plan.request
+def _ensure_base(account: Account, plan: DeploymentPlan, model: str) -> None:
+    kind, request = ResourceKind.inference_component, plan.request
     name, wanted = names.base_component(request.name), plan.component(model)
 
     def applied(now: Description) -> bool:
@@ -118,7 +122,7 @@ def _ensure_base(account: Account, plan: Plan, model: str) -> None:
         expect_in_service(account, kind, name, lambda now: _copies(now) == request.copies)
 
 
-def usable(account: Account, kind: Kind, name: str) -> Description | None:
+def usable(account: Account, kind: ResourceKind, name: str) -> Description | None:
     """The resource if it can be updated. A failed one cannot, so it is deleted to make way."""
     found = account.settled(kind, name)
     if found and found[f"{kind.value}Status"] == "Failed":

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import botocore.session
 
-from lorahost.deploy.errors import DeployError
-from lorahost.errors import shown
+from lorahost.deploy.deploy_error import DeployError
+from lorahost.errors import safe_repr
 
 
 class Gpus(NamedTuple):
@@ -29,7 +29,7 @@ def gpus_of(instance_type: str) -> Gpus | None:
     offered = _offered()
     if instance_type not in offered:
         nearest = difflib.get_close_matches(instance_type, offered, n=1) or ["ml.g6.2xlarge"]
-        raise DeployError(f"{shown(instance_type)} is not a SageMaker instance type. Try {nearest[0]}.")
+        raise DeployError(f"{safe_repr(instance_type)} is not a SageMaker instance type. Try {nearest[0]}.")
     _, family, size = instance_type.split(".")
     if family in _MEBIBYTES:
         return Gpus(_IRREGULAR.get(f"{family}.{size}") or _DEVICES.get(size, 1), _MEBIBYTES[family])

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
-from lorahost.deploy.errors import DeployError
-from lorahost.errors import shown
+from lorahost.deploy.deploy_error import DeployError
+from lorahost.errors import safe_repr
 
 OWNER_TAG = "lorahost:deployment"
 FILES_TAG = "lorahost:files"
@@ -49,6 +49,6 @@ def tags(name: str, root: str) -> list[dict[str, str]]:
 def _check(name: str, subject: str, longest: int) -> None:
     if len(name) > longest or not re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?", name):
         raise DeployError(
-            f"{subject} {shown(name)} is not a name that SageMaker takes. "
+            f"{subject} {safe_repr(name)} is not a name that SageMaker takes. "
             f"Use up to {longest} letters, digits and inner hyphens."
         )

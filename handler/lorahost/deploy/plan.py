@@ -10,9 +10,9 @@ from typing import Any
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.verify import check_folder, check_heads, degrees
 from lorahost.deploy import names
-from lorahost.deploy.errors import DeployError
+from lorahost.deploy.deploy_error import DeployError
 from lorahost.deploy.instances import Gpus, gpus_of
-from lorahost.errors import shown
+from lorahost.errors import safe_repr
 from lorahost.settings import Settings, load_settings
 from lorahost.settings.loading import DEFAULT_FOLDER
 
@@ -26,7 +26,7 @@ _SERVER_MEBIBYTES = 4096
 
 
 @dataclass(frozen=True)
-class Request:
+class DeployRequest:
     folder: Path
     name: str
     image: str
@@ -44,8 +44,8 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Plan:
-    request: Request
+class DeploymentPlan:
+    request: DeployRequest
     # The folder of chunks that the server streams, relative to the model folder.
     streamed: str | None
     environment: dict[str, str]
@@ -111,7 +111,7 @@ def timeout(weight_bytes: int) -> int:
     return min(_FIXED_SECONDS + weight_bytes // _BYTES_A_SECOND, _LONGEST_TIMEOUT)
 
 
-def make_plan(request: Request) -> Plan:
+def make_plan(request: DeployRequest) -> DeploymentPlan:
     _check_request(request)
     gpus = gpus_of(request.instance_type)
     # Only --env, as the container will not see this shell's variables.
@@ -139,7 +139,9 @@ def make_plan(request: Request) -> Plan:
     streams = found.manifest and inside and not settings.chunks_uri and not request.network_isolation
     streamed = (inside / "shards").as_posix() if inside and streams else None
     environment = defaults | request.environment
-    return Plan(request, streamed, environment, gpus_a_copy, copies_an_instance, found.weight_bytes, warnings)
+    return DeploymentPlan(
+        request, streamed, environment, gpus_a_copy, copies_an_instance, found.weight_bytes, warnings
+    )
 
 
 def _check_fit(found: ModelFiles, settings: Settings, instance_type: str, gpus: Gpus) -> list[str]:
@@ -164,13 +166,13 @@ def _check_fit(found: ModelFiles, settings: Settings, instance_type: str, gpus: 
     return [too_large]
 
 
-def _check_request(request: Request) -> None:
+def _check_request(request: DeployRequest) -> None:
     names.check_deployment_name(request.name)
     if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/\S+", request.role):
-        raise DeployError(f"--role {shown(request.role)} must be an ARN: arn:aws:iam::ACCOUNT:role/NAME.")
+        raise DeployError(f"--role {safe_repr(request.role)} must be an ARN: arn:aws:iam::ACCOUNT:role/NAME.")
     if not re.fullmatch(r"\d{12}\.dkr[.-]ecr\S+/\S+", request.image):
         raise DeployError(
-            f"--image {shown(request.image)} is not in Amazon ECR, where SageMaker pulls from. "
+            f"--image {safe_repr(request.image)} is not in Amazon ECR, where SageMaker pulls from. "
             "scripts/push-image sends it there and prints its address."
         )
     if request.max_copies is not None and request.max_copies <= request.copies:
@@ -179,7 +181,7 @@ def _check_request(request: Request) -> None:
         raise DeployError("Give --subnet and --security-group together.")
 
 
-def _model_inside_folder(settings: Settings, request: Request) -> Path | None:
+def _model_inside_folder(settings: Settings, request: DeployRequest) -> Path | None:
     """Where the weights are within the folder, or None if the server fetches them itself."""
     source = Path(settings.model_source)
     if settings.model_id is None:
@@ -190,7 +192,7 @@ def _model_inside_folder(settings: Settings, request: Request) -> Path | None:
         inside = Path(settings.model_id)
         if inside.is_absolute() or ".." in inside.parts or not source.is_relative_to(settings.folder):
             raise DeployError(
-                f"option.model_id={shown(settings.model_id)} is a path on this machine, which the endpoint "
+                f"option.model_id={safe_repr(settings.model_id)} is a path on this machine, which the endpoint "
                 "will not have. Use a path inside the model folder and relative to it, s3:// or a hub id."
             )
     if request.network_isolation and (inside is None or settings.chunks_uri):

@@ -4,7 +4,7 @@ from typing import Any
 
 from lorahost.deploy import names
 from lorahost.deploy.account import Account, aws_errors
-from lorahost.deploy.plan import Request
+from lorahost.deploy.plan import DeployRequest
 
 _DIMENSION = {
     "ServiceNamespace": "sagemaker",
@@ -13,7 +13,7 @@ _DIMENSION = {
 _METRIC = "SageMakerInferenceComponentConcurrentRequestsPerCopyHighResolution"
 
 
-def start_scaling(account: Account, request: Request) -> None:
+def start_scaling(account: Account, request: DeployRequest) -> None:
     """Both calls replace what an earlier run set."""
     doing = f"Scaling from {request.copies} to {request.max_copies} copies"
     _call(

@@ -1,14 +1,14 @@
 """Deletes all that a deployment made, known by its tags, and nothing else."""
 
 from lorahost.deploy import names
-from lorahost.deploy.account import Account, Kind
+from lorahost.deploy.account import Account, ResourceKind
 from lorahost.deploy.artifacts import Artifacts
-from lorahost.deploy.errors import DeployError
-from lorahost.deploy.failures import billing_reminder
+from lorahost.deploy.deploy_error import DeployError
+from lorahost.deploy.failure_reports import billing_reminder
 from lorahost.deploy.scaling import stop_scaling
 
 
-def own_versions(account: Account, kind: Kind) -> dict[str, str]:
+def own_versions(account: Account, kind: ResourceKind) -> dict[str, str]:
     """The deployment's models or endpoint configurations, each with the S3 root of its files."""
     versions = {}
     for found in account.listed(kind, NameContains=account.deployment):
@@ -22,12 +22,14 @@ def own_versions(account: Account, kind: Kind) -> dict[str, str]:
 def delete_deployment(account: Account, bucket: str | None) -> None:
     """`bucket` finds the files of a run that ended before it made anything in SageMaker."""
     name = account.deployment
-    endpoint = account.find(Kind.endpoint, name)
+    endpoint = account.find(ResourceKind.endpoint, name)
     components = _own_components(account) if endpoint else []
-    versions = {kind: own_versions(account, kind) for kind in (Kind.endpoint_config, Kind.model)}
+    versions = {
+        kind: own_versions(account, kind) for kind in (ResourceKind.endpoint_config, ResourceKind.model)
+    }
     roots = {root for found in versions.values() for root in found.values()}
     if endpoint:
-        roots.add(account.tags(Kind.endpoint, endpoint)[names.FILES_TAG])
+        roots.add(account.tags(ResourceKind.endpoint, endpoint)[names.FILES_TAG])
     if bucket:
         roots.add(names.files_root(name, bucket))
     if not roots:
@@ -40,10 +42,10 @@ def delete_deployment(account: Account, bucket: str | None) -> None:
         if endpoint:
             stop_scaling(account)
             for component in components:
-                if account.settled(Kind.inference_component, component):
-                    account.delete(Kind.inference_component, component)
-            if account.settled(Kind.endpoint, name):
-                account.delete(Kind.endpoint, name)
+                if account.settled(ResourceKind.inference_component, component):
+                    account.delete(ResourceKind.inference_component, component)
+            if account.settled(ResourceKind.endpoint, name):
+                account.delete(ResourceKind.endpoint, name)
         # Files before the resources whose tags say where they are, so that a second run can finish.
         for root in sorted(roots):
             Artifacts(account, root).prune(("adapters", "model", "chunks"))
@@ -54,7 +56,7 @@ def delete_deployment(account: Account, bucket: str | None) -> None:
 
 def _own_components(account: Account) -> list[str]:
     """Adapters first: SageMaker refuses to delete a base that still has any."""
-    kind, base = Kind.inference_component, names.base_component(account.deployment)
+    kind, base = ResourceKind.inference_component, names.base_component(account.deployment)
     listed = account.listed(kind, EndpointNameEquals=account.deployment)
     if others := [found["InferenceComponentName"] for found in listed if not account.owns(kind, found)]:
         raise DeployError(

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from lorahost.engine.plan import Plan, current_plan
+from lorahost.engine.worker_env import WorkerEnv, current_worker_env
 from lorahost.logs import configure_logging
-from lorahost.processes import follow_parent
+from lorahost.processes.lifetime import die_with_parent
 
 SHARDS_FORMAT = "lorahost_shards"
 FILES_FORMAT = "lorahost_files"
@@ -25,18 +25,18 @@ def is_registered() -> bool:
 
 def register() -> None:
     global _registered
-    plan = current_plan()
-    if plan is None or _registered:
+    env = current_worker_env()
+    if env is None or _registered:
         return
     from vllm.model_executor.model_loader import register_model_loader
 
-    from lorahost.engine.loaders import FilesLoader, ShardsLoader
+    from lorahost.engine.worker.weight_loaders import FilesLoader, ShardsLoader
 
-    if os.getpid() != plan.server:
+    if os.getpid() != env.server:
         # Spawned rather than forked, so it inherited neither.
-        follow_parent()
-        configure_logging(plan.log_format)
-    logging.getLogger("vllm").addHandler(_FailureNote(plan))
+        die_with_parent()
+        configure_logging(env.log_format)
+    logging.getLogger("vllm").addHandler(_FailureNote(env))
     register_model_loader(SHARDS_FORMAT)(ShardsLoader)
     register_model_loader(FILES_FORMAT)(FilesLoader)
     _use_our_manager()
@@ -48,9 +48,9 @@ def register() -> None:
 class _FailureNote(logging.Handler):
     """Keeps the first failure, so that the server can end its output with the cause."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, env: WorkerEnv) -> None:
         super().__init__(logging.ERROR)
-        self._path, self._server = plan.failure_note, plan.server
+        self._path, self._server = env.failure_file, env.server
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info and record.exc_info[1]
@@ -61,10 +61,10 @@ class _FailureNote(logging.Handler):
 def _use_our_manager() -> None:
     from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
-    from lorahost.engine.lora.manager import Manager
+    from lorahost.engine.worker.lora.slot_manager import SlotManager
 
     def load_lora_model(runner: Any, model: Any, vllm_config: Any, device: Any) -> Any:
-        runner.lora_manager = Manager(model, vllm_config, device)
+        runner.lora_manager = SlotManager(model, vllm_config, device)
         give_prompt_tokens_their_slots(runner)
         return model
 
@@ -73,14 +73,14 @@ def _use_our_manager() -> None:
 
 def give_prompt_tokens_their_slots(runner: Any) -> None:
     """For prompt log-probs the head gets a row for each token, while vLLM maps one for each request."""
-    batch = runner.lora_manager.batch
+    context = runner.lora_manager.context
 
     def patch(owner: Any, name: str, position: int) -> None:
         method: Callable[..., Any] = getattr(owner, name)
 
         @wraps(method)
         def scoring(*arguments: Any) -> Any:
-            with batch.scoring_prompts(arguments[position]):
+            with context.scoring_prompts(arguments[position]):
                 return method(*arguments)
 
         setattr(owner, name, scoring)

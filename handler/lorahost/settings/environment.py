@@ -56,7 +56,7 @@ _OVERRIDES = {
 }
 
 
-class Given(NamedTuple):
+class SettingValue(NamedTuple):
     value: str
     origin: str
 
@@ -65,9 +65,9 @@ class Given(NamedTuple):
 class Environment:
     """Variables by precedence: fallbacks, then options, then the file, then overrides."""
 
-    fallbacks: dict[str, Given] = field(default_factory=dict)
-    options: dict[str, Given] = field(default_factory=dict)
-    overrides: dict[str, Given] = field(default_factory=dict)
+    fallbacks: dict[str, SettingValue] = field(default_factory=dict)
+    options: dict[str, SettingValue] = field(default_factory=dict)
+    overrides: dict[str, SettingValue] = field(default_factory=dict)
     tgi_origin: str | None = None
     on_sagemaker: bool = False
 
@@ -87,15 +87,15 @@ def read_environment(variables: Mapping[str, str] | None = None) -> Environment:
     found = Environment(on_sagemaker=any(name.startswith("SAGEMAKER_") for name in present))
     for name, key in (TGI_VARIABLES | _FALLBACKS).items():
         if name in present:
-            found.fallbacks[key] = Given(present[name], name)
+            found.fallbacks[key] = SettingValue(present[name], name)
             if name in TGI_VARIABLES and name not in _GENERIC:
                 found.tgi_origin = name
     for prefix in ("SERVING_", "OPTION_"):
         for name, value in present.items():
             if name.startswith(prefix):
-                found.options[name.removeprefix(prefix).lower()] = Given(value, name)
+                found.options[name.removeprefix(prefix).lower()] = SettingValue(value, name)
     for name, key in _OVERRIDES.items():
         if name in present:
             unit = "MiB" if name.endswith("_MB") else ""
-            found.overrides[key] = Given(present[name] + unit, name)
+            found.overrides[key] = SettingValue(present[name] + unit, name)
     return found

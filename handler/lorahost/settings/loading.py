@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from lorahost.errors import SettingsError, shown
-from lorahost.settings.environment import Given, read_environment
-from lorahost.settings.model import Settings
+from lorahost.errors import SettingsError, safe_repr
+from lorahost.settings.environment import SettingValue, read_environment
 from lorahost.settings.properties import FILE_NAME, MAX_BYTES, parse_properties
+from lorahost.settings.schema import Settings
 from lorahost.settings.tgi_flags import read_tgi_flags
 from lorahost.settings.vllm_options import option_kinds, parse_option
 
@@ -73,7 +73,7 @@ def load_settings(
     from_tgi, ignored = read_tgi_flags(tgi_flags)
 
     from_file = _keyed(read_properties_file(folder), FILE_NAME)
-    from_file |= {key.lower(): Given(value, "DJL") for key, value in (options or {}).items() if value}
+    from_file |= {key.lower(): SettingValue(value, "DJL") for key, value in (options or {}).items() if value}
     named = environment.fallbacks.get("model_id")
     if named and named.origin == "HF_MODEL_ID" and "model_id" not in from_file | environment.options:
         # DJL takes such a location as the model folder, with its own properties.
@@ -83,11 +83,11 @@ def load_settings(
 
     given = environment.fallbacks | _resolve_aliases(environment.options | from_file) | environment.overrides
     given |= from_tgi | {
-        key: Given(value, f"--{key.replace('_', '-')}") for key, value in (flags or {}).items()
+        key: SettingValue(value, f"--{key.replace('_', '-')}") for key, value in (flags or {}).items()
     }
     _refuse_other_engines(given)
     if tgi_origin := "TGI's flags" if tgi_flags else environment.tgi_origin:
-        given.setdefault("tgi_compat", Given("true", f"implied by {tgi_origin}"))
+        given.setdefault("tgi_compat", SettingValue("true", f"implied by {tgi_origin}"))
     if "quantize" in given and given["quantize"].value.lower() == "none":
         del given["quantize"]
 
@@ -126,11 +126,11 @@ def read_properties_file(folder: Path) -> bytes | None:
         raise SettingsError(f"Cannot read {folder / FILE_NAME}: {error.strerror}.") from None
 
 
-def _keyed(data: bytes | None, origin: str) -> dict[str, Given]:
+def _keyed(data: bytes | None, origin: str) -> dict[str, SettingValue]:
     """Keys without their prefix. Where a name is given several ways, `option.` wins."""
     properties = parse_properties(data or b"")
     in_order = sorted(properties.items(), key=lambda pair: pair[0].startswith("option."))
-    return {setting_name(key): Given(value, origin) for key, value in in_order if value}
+    return {setting_name(key): SettingValue(value, origin) for key, value in in_order if value}
 
 
 def setting_name(key: str) -> str:
@@ -138,35 +138,35 @@ def setting_name(key: str) -> str:
     return key.removeprefix("option.").removeprefix("serving.").replace("-", "_")
 
 
-def _resolve_aliases(given: dict[str, Given]) -> dict[str, Given]:
+def _resolve_aliases(given: dict[str, SettingValue]) -> dict[str, SettingValue]:
     resolved = {key: item for key, item in given.items() if key not in ALIASES}
     for alias, key in ALIASES.items():
         if alias in given and resolved.setdefault(key, given[alias]).value != given[alias].value:
             raise SettingsError(
-                f"option.{alias}={shown(given[alias].value)} ({given[alias].origin}) conflicts with "
-                f"option.{key}={shown(resolved[key].value)} ({resolved[key].origin}). "
+                f"option.{alias}={safe_repr(given[alias].value)} ({given[alias].origin}) conflicts with "
+                f"option.{key}={safe_repr(resolved[key].value)} ({resolved[key].origin}). "
                 "They are one setting: remove one."
             )
     return resolved
 
 
-def _refuse_other_engines(given: dict[str, Given]) -> None:
+def _refuse_other_engines(given: dict[str, SettingValue]) -> None:
     for key in ("engine", "entrypoint", "rolling_batch"):
         for marker, engine in _OTHER_ENGINES.items():
             if key in given and marker in given[key].value.lower():
                 raise SettingsError(
-                    f"{key}={shown(given[key].value)} ({given[key].origin}) is a set-up for {engine}, and "
+                    f"{key}={safe_repr(given[key].value)} ({given[key].origin}) is a set-up for {engine}, and "
                     "lorahost runs vLLM on GPUs and CPUs. Point option.model_id at the Hugging Face "
                     "checkpoint and start from a file in serving_templates/."
                 )
 
 
-def _bad_value(key: str, given: Given, reason: str) -> SettingsError:
-    value = "" if key in SECRET_KEYS else f"={shown(given.value)}"
+def _bad_value(key: str, given: SettingValue, reason: str) -> SettingsError:
+    value = "" if key in SECRET_KEYS else f"={safe_repr(given.value)}"
     return SettingsError(f"option.{key}{value} (from {given.origin}): {reason}.")
 
 
-def _warnings(unknown: dict[str, Given], ignored: list[str]) -> list[str]:
+def _warnings(unknown: dict[str, SettingValue], ignored: list[str]) -> list[str]:
     warnings = []
     known = [*OWN_KEYS, *ALIASES, *option_kinds()]
     for count, (key, item) in enumerate(unknown.items()):
@@ -174,10 +174,10 @@ def _warnings(unknown: dict[str, Given], ignored: list[str]) -> list[str]:
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.85) if worth_comparing else []
         if nearest:
             warnings.append(
-                f"{shown(key)} ({item.origin}) is not a setting. Did you mean option.{nearest[0]}?"
+                f"{safe_repr(key)} ({item.origin}) is not a setting. Did you mean option.{nearest[0]}?"
             )
         else:
-            ignored.append(shown(key))
+            ignored.append(safe_repr(key))
     if ignored:
         warnings.append(f"Ignored, as they mean nothing here: {', '.join(ignored)}.")
     return warnings

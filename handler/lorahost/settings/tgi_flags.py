@@ -3,8 +3,8 @@
 import difflib
 from collections.abc import Sequence
 
-from lorahost.errors import SettingsError, shown
-from lorahost.settings.environment import TGI_VARIABLES, Given
+from lorahost.errors import SettingsError, safe_repr
+from lorahost.settings.environment import TGI_VARIABLES, SettingValue
 
 _KEYS = {
     **{
@@ -37,9 +37,9 @@ _IGNORED = {
 }
 
 
-def read_tgi_flags(arguments: Sequence[str]) -> tuple[dict[str, Given], list[str]]:
+def read_tgi_flags(arguments: Sequence[str]) -> tuple[dict[str, SettingValue], list[str]]:
     """Returns the settings given, and the flags that mean nothing here."""
-    given: dict[str, Given] = {}
+    given: dict[str, SettingValue] = {}
     ignored = []
     remaining = list(arguments)
     while remaining:
@@ -48,17 +48,17 @@ def read_tgi_flags(arguments: Sequence[str]) -> tuple[dict[str, Given], list[str
             value = remaining.pop(0)
         if flag in _SWITCHES:
             key, default = _SWITCHES[flag]
-            given[key] = Given(value or default, flag)
+            given[key] = SettingValue(value or default, flag)
         elif flag in _IGNORED:
             ignored.append(flag)
         elif flag not in _KEYS:
             nearest = difflib.get_close_matches(flag, [*_KEYS, *_SWITCHES, "--host", "--port"], n=1)
             hint = f"Did you mean {nearest[0]}?" if nearest else "docs/migrate-from-tgi.md lists the flags."
-            raise SettingsError(f"Unknown flag {shown(flag)}. {hint}")
+            raise SettingsError(f"Unknown flag {safe_repr(flag)}. {hint}")
         elif not value:
             raise SettingsError(f"{flag} needs a value.")
         elif _KEYS[flag] in given and given[_KEYS[flag]].origin != flag:
             raise SettingsError(f"{flag} and {given[_KEYS[flag]].origin} are one setting: give only one.")
         else:
-            given[_KEYS[flag]] = Given(value, flag)
+            given[_KEYS[flag]] = SettingValue(value, flag)
     return given, ignored

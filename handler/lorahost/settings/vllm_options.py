@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from lorahost.settings.model import split_list
+from lorahost.settings.schema import split_list
 
 # A kind's name, or the values allowed.
-Kind = str | list[str]
+OptionKind = str | list[str]
 
 _TYPES: dict[str, type] = {"switch": bool, "integer": int, "number": float, "text": str}
 _COUNT = re.compile(r"-1|auto|\d+(\.\d+)?[kmgtKMGT]|\d+")
@@ -25,8 +25,8 @@ class Unparsed(list[str]):
 
 
 @cache
-def option_kinds() -> dict[str, Kind]:
-    kinds: dict[str, Kind] = json.loads(files(__package__).joinpath("vllm_options.json").read_text())
+def option_kinds() -> dict[str, OptionKind]:
+    kinds: dict[str, OptionKind] = json.loads(files(__package__).joinpath("vllm_options.json").read_text())
     return kinds
 
 

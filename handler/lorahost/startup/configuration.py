@@ -7,7 +7,7 @@ from pathlib import Path
 from lorahost.logs import configure_logging
 from lorahost.settings import Settings, load_settings
 from lorahost.settings.properties import FILE_NAME, MAX_BYTES
-from lorahost.storage import open_store
+from lorahost.storage import open_storage
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def read_settings(
         flags=flags,
         tgi_flags=tgi_flags,
         options=options,
-        read_remote=lambda prefix: open_store(prefix).read(FILE_NAME, MAX_BYTES),
+        read_remote=lambda prefix: open_storage(prefix).read(FILE_NAME, MAX_BYTES),
     )
     configure_logging(loaded.settings.log_format)
     for warning in loaded.warnings:

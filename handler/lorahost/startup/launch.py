@@ -10,31 +10,31 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from lorahost.adapters.finding import start_up_adapters
-from lorahost.adapters.limits import Limits, reserve, unserved_by_settings
+from lorahost.adapters.limits import AdapterLimits, reserve, unsupported_by_settings
 from lorahost.adapters.prepared import CODE_FILE
 from lorahost.adapters.registry import Index, Registry, Snapshot
+from lorahost.adapters.sources.discovery import start_up_adapters
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.verify import check_folder
-from lorahost.engine.plan import Plan, Weights
-from lorahost.engine.runtime import import_engine, on_cpu, set_up_process
-from lorahost.errors import AdapterRefused, SettingsError, shown
-from lorahost.processes import make_children_follow
+from lorahost.engine.process_setup import import_engine, on_cpu, set_up_process
+from lorahost.engine.worker_env import WeightsLocation, WorkerEnv
+from lorahost.errors import AdapterRefused, SettingsError, safe_repr
+from lorahost.preparer.process import PreparerConfig, StartupResult
+from lorahost.processes.lifetime import make_children_die_with_parent
 from lorahost.settings import Settings
-from lorahost.startup.helper import Brief, Report
-from lorahost.startup.prefetching import prefetching
-from lorahost.startup.preparer import Preparer
-from lorahost.startup.workdir import working_folder
-from lorahost.storage.base import disk_errors
+from lorahost.startup.prefetch_process import prefetching
+from lorahost.startup.preparer_client import PreparerClient
+from lorahost.startup.working_folder import working_folder
+from lorahost.storage.interfaces import disk_errors
 
 if TYPE_CHECKING:
-    from lorahost.engine.client import Engine
-    from lorahost.service.handler import Service
+    from lorahost.engine.frontend.client import Engine
+    from lorahost.service.service import Service
 
 log = logging.getLogger(__name__)
 
 
-class Phases:
+class PhaseTimer:
     def __init__(self) -> None:
         self._started = self._last = time.monotonic()
         self.seconds: dict[str, float] = {}
@@ -49,70 +49,70 @@ class Phases:
 
 
 @dataclass(frozen=True)
-class Launched:
+class LaunchedEngine:
     """A loaded engine, before there is an event loop."""
 
-    brief: Brief
-    plan: Plan
-    report: Report
-    limits: Limits | None
+    preparer_config: PreparerConfig
+    env: WorkerEnv
+    report: StartupResult
+    limits: AdapterLimits | None
     engine: "Engine"
-    preparer: Preparer
-    phases: Phases
+    preparer: PreparerClient
+    phases: PhaseTimer
 
     async def open(self) -> "Service":
-        from lorahost.service.adapters import Adapters, AtStart
+        from lorahost.service.adapter_service import AdapterService, StartupAdapter
         from lorahost.service.formatters import Formatters, load_formatters
-        from lorahost.service.handler import Service
         from lorahost.service.metrics import Metrics
+        from lorahost.service.service import Service
 
-        settings, metrics, adapters, formatters = self.brief.settings, Metrics(), None, Formatters()
+        settings, metrics, adapters, formatters = self.preparer_config.settings, Metrics(), None, Formatters()
         await self.engine.open()
-        for folder in (self.brief.staged, settings.folder):
+        for folder in (self.preparer_config.staged, settings.folder):
             if (folder / CODE_FILE).is_file() and (folder == settings.folder or settings.trust_remote_code):
                 with disk_errors(CODE_FILE):
                     formatters = await load_formatters((folder / CODE_FILE).read_bytes(), SettingsError)
         if self.limits:
-            unserved, reserved = await self.engine.describe(self.limits.layout)
+            unsupported, reserved = await self.engine.describe(self.limits.layout)
             for feature, size in sorted(reserved.items()):
                 log.info("Adapter feature %s reserves %.1f MiB on each device.", feature, size / 2**20)
-            limits = replace(self.limits, unserved=unserved | self.limits.unserved)
-            adapters = Adapters(
-                self.engine, settings, limits, self.preparer.prepare, self.brief.work, metrics
+            limits = replace(self.limits, unsupported=unsupported | self.limits.unsupported)
+            adapters = AdapterService(
+                self.engine, settings, limits, self.preparer.prepare, self.preparer_config.work, metrics
             )
-            sources, prepared = self.brief.adapters or {}, self.report.preparations
+            sources, prepared = self.preparer_config.adapters or {}, self.report.preparations
             await adapters.open(
-                {name: AtStart(src, prepared[name].prepared) for name, src in sources.items()}
+                {name: StartupAdapter(src, prepared[name].prepared) for name, src in sources.items()}
             )
-        await asyncio.to_thread(shutil.rmtree, self.brief.scratch, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, self.preparer_config.scratch, ignore_errors=True)
         self.phases.ended("service")
-        if self.plan.timing_note.exists():
-            self.phases.seconds["weights_within_engine"] = round(float(self.plan.timing_note.read_text()), 2)
+        if self.env.timing_file.exists():
+            self.phases.seconds["weights_within_engine"] = round(float(self.env.timing_file.read_text()), 2)
         log.info("Started in %.1f s.", self.phases.total, extra={"fields": self.phases.seconds})
         return Service(settings, self.engine, adapters, formatters, metrics)
 
 
 @contextmanager
-def launch(settings: Settings, *, forking: bool = True) -> Iterator[Launched]:
+def launch(settings: Settings, *, forking: bool = True) -> Iterator[LaunchedEngine]:
     """`forking` is for a process that has no threads yet; its children then import nothing again."""
-    phases = Phases()
+    phases = PhaseTimer()
     with ExitStack() as running:
         work = running.enter_context(working_folder(settings.cache_dir))
-        plan = set_up_process(settings, work, forking=forking)
+        env = set_up_process(settings, work, forking=forking)
         model = check_folder(settings)
-        brief = Brief(settings, model, work, adapters_to_start_with(settings, model))
+        preparer_config = PreparerConfig(settings, model, work, adapters_to_start_with(settings, model))
         if settings.adapter_registry:
             Registry(settings.adapter_registry).read(Snapshot(Index(), None))
         phases.ended("checks")
 
         if forking:
-            make_children_follow()
-        preparer = Preparer(brief, "fork" if forking else "spawn")
+            make_children_die_with_parent()
+        preparer = PreparerClient(preparer_config, "fork" if forking else "spawn")
         running.callback(preparer.close)
         with prefetching(model) if forking else nullcontext() as prefetched:
             import_engine()
-            from lorahost.engine.arguments import AdapterPlan, serving_config
-            from lorahost.engine.client import Engine
+            from lorahost.engine.frontend.client import Engine
+            from lorahost.engine.vllm_config import AdapterPlan, serving_config
 
             phases.ended("imports")
             report = preparer.report()
@@ -121,21 +121,21 @@ def launch(settings: Settings, *, forking: bool = True) -> Iterator[Launched]:
             if report.layout:
                 at_start = (preparation.prepared for preparation in report.preparations.values())
                 reserved = AdapterPlan(report.layout, reserve(settings, report.layout, at_start))
-            config = serving_config(settings, model, brief.staged, plan, reserved)
+            config = serving_config(settings, model, preparer_config.staged, env, reserved)
             limits = None
             if reserved:
                 dtype = str(config.model_config.dtype).removeprefix("torch.")
-                unserved = unserved_by_settings(settings, reserved.layout, on_cpu=on_cpu())
-                limits = Limits(
-                    reserved.layout, reserved.reserved, dtype, settings.trust_adapter_code, unserved
+                unsupported = unsupported_by_settings(settings, reserved.layout, on_cpu=on_cpu())
+                limits = AdapterLimits(
+                    reserved.layout, reserved.reserved, dtype, settings.trust_adapter_code, unsupported
                 )
                 _judge(report, limits)
-            plan.weights_note.write_text(_weights(brief, prefetched).model_dump_json())
+            env.weights_file.write_text(_weights(preparer_config, prefetched).model_dump_json())
             phases.ended("config")
-            engine = Engine(config, plan, settings)
+            engine = Engine(config, env, settings)
             running.callback(engine.close)
         phases.ended("engine")
-        yield Launched(brief, plan, report, limits, engine, preparer, phases)
+        yield LaunchedEngine(preparer_config, env, report, limits, engine, preparer, phases)
 
 
 def adapters_to_start_with(settings: Settings, model: ModelFiles) -> dict[str, str] | None:
@@ -149,20 +149,20 @@ def adapters_to_start_with(settings: Settings, model: ModelFiles) -> dict[str, s
     return sources if settings.enable_lora or sources or wanted or settings.adapter_features else None
 
 
-def _judge(report: Report, limits: Limits) -> None:
+def _judge(report: StartupResult, limits: AdapterLimits) -> None:
     for name, preparation in report.preparations.items():
         for warning in preparation.warnings:
-            log.warning("Adapter %s: %s", shown(name), warning)
+            log.warning("Adapter %s: %s", safe_repr(name), warning)
         try:
             limits.check(preparation.prepared)
         except AdapterRefused as refusal:
-            raise AdapterRefused(f"Adapter {shown(name)}: {refusal}") from None
+            raise AdapterRefused(f"Adapter {safe_repr(name)}: {refusal}") from None
 
 
-def _weights(brief: Brief, prefetched: str | None) -> Weights:
-    model = brief.model
+def _weights(preparer_config: PreparerConfig, prefetched: str | None) -> WeightsLocation:
+    model = preparer_config.model
     if model.chunks:
-        return Weights(location=model.chunks.location, prefetched=prefetched)
+        return WeightsLocation(location=model.chunks.location, prefetched=prefetched)
     if model.streamed_from:
-        return Weights(location=model.streamed_from.location, files=model.safetensors)
-    return Weights(location=os.fspath(brief.staged))
+        return WeightsLocation(location=model.streamed_from.location, files=model.safetensors)
+    return WeightsLocation(location=os.fspath(preparer_config.staged))

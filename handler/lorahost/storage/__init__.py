@@ -1,6 +1,6 @@
 """Folders, archives, S3 prefixes and hub repositories behind one small interface."""
 
-from lorahost.storage.base import Entry, Source, Store
-from lorahost.storage.locations import open_source, open_store
+from lorahost.storage.interfaces import FileEntry, Source, Storage
+from lorahost.storage.locations import open_source, open_storage
 
-__all__ = ["Entry", "Source", "Store", "open_source", "open_store"]
+__all__ = ["FileEntry", "Source", "Storage", "open_source", "open_storage"]

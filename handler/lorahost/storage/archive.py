@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from lorahost.errors import StorageError
-from lorahost.storage.base import disk_errors, safe_name
+from lorahost.storage.interfaces import disk_errors, safe_name
 
 SUFFIXES = (".tar.gz", ".tgz", ".tar", ".zip")
 MAX_ENTRIES = 10_000

@@ -10,19 +10,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lorahost.errors import StorageError
-from lorahost.storage.base import Entry, Store, disk_errors, is_safe_name, safe_name
+from lorahost.storage.interfaces import FileEntry, Storage, disk_errors, is_safe_name, safe_name
 
 
-class FolderStore(Store):
+class FolderStorage(Storage):
     def __init__(self, path: Path, label: str | None = None) -> None:
         self.path = path.absolute()
         self.location = str(self.path)
         self.label = label or str(path)
 
-    def child(self, name: str, label: str | None = None) -> "FolderStore":
-        return FolderStore(self._file(name), label or self.describe(name))
+    def child(self, name: str, label: str | None = None) -> "FolderStorage":
+        return FolderStorage(self._file(name), label or self.describe(name))
 
-    def entries(self, depth: int) -> Iterator[Entry]:
+    def entries(self, depth: int) -> Iterator[FileEntry]:
         pending = [""] if os.path.isdir(self.path) else []
         for prefix in pending:
             with disk_errors(self.describe(prefix)), os.scandir(self.path / prefix) as listing:
@@ -40,20 +40,20 @@ class FolderStore(Store):
         with disk_errors(self.label), os.scandir(self.path) as listing:
             return sorted(item.name for item in listing if item.is_dir())
 
-    def stat(self, name: str) -> Entry | None:
+    def stat(self, name: str) -> FileEntry | None:
         if not os.path.exists(self._file(name)):
             return None
         with disk_errors(self.describe(name)):
             status = self._file(name).stat()
-        return Entry(name, status.st_size, _version(status)) if stat.S_ISREG(status.st_mode) else None
+        return FileEntry(name, status.st_size, _version(status)) if stat.S_ISREG(status.st_mode) else None
 
-    def download(self, entry: Entry, target: Path) -> None:
+    def download(self, entry: FileEntry, target: Path) -> None:
         with disk_errors(self.describe(entry.name)):
             shutil.copyfile(self._file(entry.name), target)
         if self.stat(entry.name) != entry:
             raise StorageError(f"{self.describe(entry.name)} changed while it was read. Try again.")
 
-    def local_file(self, entry: Entry) -> Path:
+    def local_file(self, entry: FileEntry) -> Path:
         return self._file(entry.name)
 
     def read_scattered(self, name: str, targets: Sequence[memoryview], offset: int = 0) -> None:

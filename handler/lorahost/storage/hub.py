@@ -10,8 +10,8 @@ import httpx2
 from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
 
 from lorahost.errors import MissingFile, StorageError, StorageUnavailable
-from lorahost.storage.base import Entry, Source, disk_errors, is_safe_name
-from lorahost.storage.folder import FolderStore
+from lorahost.storage.folder import FolderStorage
+from lorahost.storage.interfaces import FileEntry, Source, disk_errors, is_safe_name
 
 _TIMEOUT_SECONDS = 20
 
@@ -22,20 +22,20 @@ class HubRepository(Source):
         self.revision = revision
         self.label = f"{repository}@{revision}" if revision else repository
 
-    def entries(self, depth: int) -> Iterator[Entry]:
+    def entries(self, depth: int) -> Iterator[FileEntry]:
         return (entry for entry in self._listing if entry.name.count("/") <= depth)
 
-    def download(self, entry: Entry, target: Path) -> None:
+    def download(self, entry: FileEntry, target: Path) -> None:
         cached = self.local_file(entry)
         with disk_errors(f"The local copy of {entry.name}"):
             shutil.copyfile(cached, target)
 
-    def local_file(self, entry: Entry) -> Path:
+    def local_file(self, entry: FileEntry) -> Path:
         with self._errors():
             return Path(hf_hub_download(self.repository, entry.name, revision=entry.version))
 
     @cached_property
-    def _listing(self) -> list[Entry]:
+    def _listing(self) -> list[FileEntry]:
         """Each entry's version is the commit, so that all files come from one."""
         try:
             with self._errors():
@@ -48,10 +48,10 @@ class HubRepository(Source):
             except errors.LocalEntryNotFoundError:
                 raise unreachable from None
             return [
-                entry._replace(version=Path(cached).name) for entry in FolderStore(Path(cached)).entries(3)
+                entry._replace(version=Path(cached).name) for entry in FolderStorage(Path(cached)).entries(3)
             ]
         files = [file for file in info.siblings or () if is_safe_name(file.rfilename)]
-        return [Entry(file.rfilename, file.size or 0, info.sha or "main") for file in files]
+        return [FileEntry(file.rfilename, file.size or 0, info.sha or "main") for file in files]
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from lorahost.errors import MissingFile, StorageError, shown
-from lorahost.storage.base import Source, Store, is_safe_name
-from lorahost.storage.folder import FolderStore
+from lorahost.errors import MissingFile, StorageError, safe_repr
+from lorahost.storage.folder import FolderStorage
+from lorahost.storage.interfaces import Source, Storage, is_safe_name
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?", re.ASCII)
 
@@ -16,16 +16,16 @@ def normalise(location: str) -> str:
     """The one spelling of a location: an s3:// URL, an absolute path with no links, or a hub id."""
     location = location.strip()
     if not location or not location.isprintable() or len(location) > 2048:
-        raise StorageError(f"{shown(location)} is not a folder, an s3:// URL or a hub id.")
+        raise StorageError(f"{safe_repr(location)} is not a folder, an s3:// URL or a hub id.")
     scheme, separator, rest = location.partition("://")
     if separator and scheme.lower() == "s3":
         if not is_safe_name(rest.rstrip("/")):
-            raise StorageError(f"{shown(location)} must be s3://bucket/prefix, without . or .. or //.")
+            raise StorageError(f"{safe_repr(location)} must be s3://bucket/prefix, without . or .. or //.")
         return f"s3://{rest.rstrip('/')}"
     if location.lower().startswith("file:"):
         return normalise("/" + unquote(location[5:]).lstrip("/"))
     if separator:
-        raise StorageError(f"{shown(scheme)} URLs are not supported. Use a folder, s3:// or a hub id.")
+        raise StorageError(f"{safe_repr(scheme)} URLs are not supported. Use a folder, s3:// or a hub id.")
     if _HUB_ID.fullmatch(location) and ".." not in location and not os.path.exists(location):
         return location
     return os.path.realpath(os.path.expanduser(location))
@@ -43,15 +43,15 @@ def is_within(location: str, prefix: str) -> bool:
     return inner == outer or inner.startswith(outer.rstrip("/") + "/")
 
 
-def open_store(location: str, label: str | None = None) -> Store:
+def open_storage(location: str, label: str | None = None) -> Storage:
     """A folder or S3 prefix, which need not exist yet."""
     normalised = normalise(location)
     if normalised.startswith("s3://"):
         # Deferred, like the hub's client: commands that use neither start sooner.
-        from lorahost.storage.s3 import S3Store
+        from lorahost.storage.s3 import S3Storage
 
-        return S3Store(normalised, label)
-    return FolderStore(Path(normalised), label or location)
+        return S3Storage(normalised, label)
+    return FolderStorage(Path(normalised), label or location)
 
 
 def open_source(location: str, revision: str | None = None) -> Source:
@@ -62,11 +62,11 @@ def open_source(location: str, revision: str | None = None) -> Source:
         repository, _, pinned = normalised.partition("@")
         return HubRepository(repository, pinned or revision)
     if normalised.startswith("/") and not os.path.isdir(normalised):
-        raise MissingFile(f"{shown(location)} is not a folder on the server.")
-    return open_store(location)
+        raise MissingFile(f"{safe_repr(location)} is not a folder on the server.")
+    return open_storage(location)
 
 
-def open_parent(location: str) -> tuple[Store, str]:
+def open_parent(location: str) -> tuple[Storage, str]:
     """The store that holds a file, and the file's name."""
     parent, _, name = normalise(location).rpartition("/")
-    return open_store(parent or "/", location.rpartition("/")[0] or "."), name
+    return open_storage(parent or "/", location.rpartition("/")[0] or "."), name

@@ -17,8 +17,8 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 from urllib3.exceptions import HTTPError
 
-from lorahost.errors import MissingFile, StorageError, StorageUnavailable, shown
-from lorahost.storage.base import Entry, Store, disk_errors, is_safe_name, safe_name
+from lorahost.errors import MissingFile, StorageError, StorageUnavailable, safe_repr
+from lorahost.storage.interfaces import FileEntry, Storage, disk_errors, is_safe_name, safe_name
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -50,36 +50,36 @@ def client() -> "S3Client":
         return _clients[os.getpid()]
 
 
-class S3Store(Store):
+class S3Storage(Storage):
     def __init__(self, location: str, label: str | None = None) -> None:
         self.location = location.rstrip("/")
         self.label = label or self.location
         self.bucket, _, prefix = self.location.removeprefix("s3://").partition("/")
         self.prefix = f"{prefix}/" if prefix else ""
 
-    def child(self, name: str, label: str | None = None) -> "S3Store":
-        return S3Store(f"{self.location}/{safe_name(name)}", label or self.describe(name))
+    def child(self, name: str, label: str | None = None) -> "S3Storage":
+        return S3Storage(f"{self.location}/{safe_name(name)}", label or self.describe(name))
 
-    def entries(self, depth: int) -> Iterator[Entry]:
+    def entries(self, depth: int) -> Iterator[FileEntry]:
         for page in self._pages(delimiter="" if depth else "/"):
             for item in page.get("Contents", ()):
                 name = item["Key"].removeprefix(self.prefix)
                 if is_safe_name(name) and name.count("/") <= depth:
-                    yield Entry(name, item["Size"], item["ETag"])
+                    yield FileEntry(name, item["Size"], item["ETag"])
 
     def folders(self) -> list[str]:
         prefixes = (item["Prefix"] for page in self._pages("/") for item in page.get("CommonPrefixes", ()))
         return sorted(filter(is_safe_name, (prefix[len(self.prefix) : -1] for prefix in prefixes)))
 
-    def stat(self, name: str) -> Entry | None:
+    def stat(self, name: str) -> FileEntry | None:
         try:
             with self._errors(name):
                 head = client().head_object(**self._object(name))
         except MissingFile:
             return None
-        return Entry(name, head["ContentLength"], head["ETag"])
+        return FileEntry(name, head["ContentLength"], head["ETag"])
 
-    def download(self, entry: Entry, target: Path) -> None:
+    def download(self, entry: FileEntry, target: Path) -> None:
         buffer = memoryview(bytearray(min(entry.size, _DOWNLOAD_PIECE)))
         with disk_errors(f"The local copy of {entry.name}"), target.open("wb") as file:
             for offset in range(0, entry.size, len(buffer) or 1):
@@ -170,7 +170,7 @@ class S3Store(Store):
                 "AWS_PROFILE or AWS_ACCESS_KEY_ID."
             ) from None
         except ParamValidationError:
-            raise StorageError(f"{shown(subject)} is not a valid s3://bucket/prefix.") from None
+            raise StorageError(f"{safe_repr(subject)} is not a valid s3://bucket/prefix.") from None
         except (BotoCoreError, S3UploadFailedError, HTTPError, HTTPException, OSError) as error:
             raise StorageUnavailable(
                 f"S3 failed on {subject} ({type(error).__name__}), also when retried. Try again later."

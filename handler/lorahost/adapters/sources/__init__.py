@@ -1,0 +1,1 @@
+"""Where users' adapters are, and copying their files from there. Imports no torch."""

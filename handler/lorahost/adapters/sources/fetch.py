@@ -1,0 +1,149 @@
+"""Finds the one adapter at a location and copies the files that serving it needs."""
+
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from lorahost.adapters.sources import file_names
+from lorahost.errors import AdapterRefused, MissingFile, StorageError, safe_repr
+from lorahost.storage import FileEntry, Source, open_source
+from lorahost.storage.archive import MAX_ENTRIES, SKIPPED_FACTOR, is_archive, unpack
+from lorahost.storage.folder import FolderStorage
+from lorahost.storage.interfaces import disk_errors
+from lorahost.storage.locations import is_hub_id, normalise, open_parent
+
+# mistral-finetune saves to checkpoints/checkpoint_N/consolidated.
+MAX_DEPTH = 3
+
+# The end of a file's name -> what to bring instead
+_OTHER_ARTIFACTS = {
+    ".gguf": "It holds a GGUF file: bring the PEFT folder that it was converted from.",
+    ".engine": "It holds a TensorRT-LLM engine: bring the PEFT folder, or the two model.lora_*.npy files.",
+    "rank0.safetensors": "It holds a TensorRT-LLM checkpoint: bring the PEFT folder.",
+    ".nemo": "It holds a NeMo checkpoint: export it as a PEFT folder.",
+    "adapters.npz": "It holds MLX's .npz form: save it as adapters.safetensors with a current mlx-lm.",
+    "config.json": "It looks like a whole model: bring the adapter as PEFT saved it, before merging.",
+}
+
+
+def fetch_adapter(src: str, scratch: Path, *, max_size: int, label: str | None = None) -> Path:
+    """A new folder inside `scratch` that holds the adapter's files and nothing else."""
+    label = label or src
+    with disk_errors("The scratch folder"):
+        work = Path(tempfile.mkdtemp(dir=scratch))
+        target = work / "adapter"
+        target.mkdir()
+    try:
+        location = normalise(src)
+        source = None if is_archive(location) and not os.path.isdir(location) else open_source(src)
+    except StorageError as error:
+        raise type(error)(str(error).replace(safe_repr(src), safe_repr(label))) from None
+
+    if source is None:
+        names = _unpack(location, work, label, max_size)
+        with disk_errors(f"The unpacked copy of {label}"):
+            for name in _choose(names, label):
+                (work / "unpacked" / name).rename(target / PurePosixPath(name).name)
+    else:
+        source.label = label
+        listed = _list(source)
+        chosen = [listed[name] for name in _choose(listed, label)]
+        _check_sizes(chosen, label, max_size)
+        for entry in chosen:
+            source.download(entry, target / PurePosixPath(entry.name).name)
+    # Again, because the hub may list a file without its size.
+    _check_sizes(list(FolderStorage(target, label).entries(0)), label, max_size)
+    _refuse_pointers(target, label)
+    return target
+
+
+def _list(source: Source) -> dict[str, FileEntry]:
+    """Looks further down only if the top holds no adapter, as a training run's folder can be huge."""
+    for depth in (0, MAX_DEPTH):
+        listed = {entry.name: entry for entry in islice(source.entries(depth), MAX_ENTRIES + 1)}
+        if len(listed) > MAX_ENTRIES:
+            raise StorageError(
+                f"{source.label} holds more than {MAX_ENTRIES:,} files. Name the adapter's own folder."
+            )
+        if listed.keys() & file_names.MARKERS:
+            break
+    return listed
+
+
+def _unpack(location: str, work: Path, label: str, max_size: int) -> list[str]:
+    """Unpacks what may be part of an adapter, and returns the names of everything in the archive."""
+    storage, name = open_parent(location)
+    storage.label = label
+    entry = None if is_hub_id(location) else storage.stat(name)
+    if entry is None:
+        raise MissingFile(f"{label} does not exist.")
+    if entry.size > SKIPPED_FACTOR * max_size:
+        raise _too_large(label, entry.size, max_size)
+    archive = Path(location)
+    if not isinstance(storage, FolderStorage):
+        archive = work / "archive"
+        storage.download(entry, archive)
+    names = []
+
+    def wanted(member: str) -> bool:
+        names.append(member)
+        return _is_visible(member) and PurePosixPath(member).name in file_names.ALL
+
+    unpack(archive, work / "unpacked", label, wanted, max_size)
+    return names
+
+
+def _is_visible(name: str) -> bool:
+    """`..` counts as visible, so that unpacking refuses it by name."""
+    parts = name.split("/")
+    is_litter = any(part == "__MACOSX" or (part.startswith(".") and part != "..") for part in parts)
+    return len(parts) <= MAX_DEPTH + 1 and not is_litter
+
+
+def _choose(names: Collection[str], label: str) -> list[str]:
+    folders: dict[PurePosixPath, set[str]] = defaultdict(set)
+    for path in map(PurePosixPath, filter(_is_visible, names)):
+        folders[path.parent].add(path.name)
+    candidates = sorted(folder for folder, files in folders.items() if files & file_names.MARKERS)
+    if not candidates:
+        hints = (hint for end, hint in _OTHER_ARTIFACTS.items() if any(n.endswith(end) for n in names))
+        usual = "Name the folder that holds adapter_config.json and adapter_model.safetensors."
+        raise AdapterRefused(f"{label} holds no adapter. {next(hints, usual)}")
+    top = candidates[0]
+    if not all(folder.is_relative_to(top) for folder in candidates):
+        listing = ", ".join(safe_repr(str(folder)) for folder in candidates[:10])
+        raise AdapterRefused(
+            f"{label} holds {len(candidates)} adapters: {listing}. Name one of them, or pack only one."
+        )
+    pair = file_names.find_pair(folders[top], label)
+    return [str(top / name) for name in (*pair, *sorted(folders[top] & file_names.COMPANIONS))]
+
+
+def _check_sizes(entries: list[FileEntry], label: str, max_size: int) -> None:
+    if (total := sum(entry.size for entry in entries)) > max_size:
+        raise _too_large(label, total, max_size)
+    for entry in entries:
+        name = PurePosixPath(entry.name).name
+        if entry.size > (limit := file_names.size_limit(name) or max_size):
+            raise AdapterRefused(
+                f"{name} in {label} has {entry.size:,} bytes, and such a file may have {limit:,}. "
+                "Check that it is the right file."
+            )
+
+
+def _too_large(label: str, size: int, max_size: int) -> AdapterRefused:
+    return AdapterRefused(
+        f"{label} has {size:,} bytes, more than option.max_adapter_size={max_size} allows. Raise that option."
+    )
+
+
+def _refuse_pointers(folder: Path, label: str) -> None:
+    for path in sorted(folder.iterdir()):
+        with disk_errors(f"The local copy of {path.name}"), path.open("rb") as file:
+            if b"version https://git-lfs" in file.read(32):
+                raise AdapterRefused(
+                    f"{path.name} in {label} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+                )

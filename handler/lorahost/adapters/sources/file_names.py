@@ -1,0 +1,53 @@
+"""The files that make up an adapter, in each format."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from lorahost.errors import AdapterRefused
+
+
+class FilePair(NamedTuple):
+    config: str
+    weights: str
+
+
+PEFT = FilePair("adapter_config.json", "adapter_model.safetensors")
+MLX = FilePair("adapter_config.json", "adapters.safetensors")
+MISTRAL = FilePair("params.json", "lora.safetensors")
+TENSORRT = FilePair("model.lora_config.npy", "model.lora_weights.npy")
+# In order of preference, for a folder that holds several.
+PAIRS = (
+    PEFT,
+    FilePair(PEFT.config, "adapter_model.bin"),
+    MLX,
+    MISTRAL,
+    FilePair(PEFT.config, MISTRAL.weights),
+    TENSORRT,
+)
+
+VOCABULARY = frozenset({"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"})
+TOKENIZER = VOCABULARY | {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
+TEMPLATE = "chat_template.jinja"
+GENERATION = "generation_config.json"
+COMPANIONS = TOKENIZER | {TEMPLATE, GENERATION, "model.py"}
+
+WEIGHTS = frozenset(pair.weights for pair in PAIRS)
+# A folder with one of these is meant to be an adapter. Whole Mistral models have a params.json too.
+MARKERS = WEIGHTS | {PEFT.config, TENSORRT.config}
+ALL = MARKERS | COMPANIONS | {MISTRAL.config}
+
+
+def size_limit(name: str) -> int | None:
+    """Files other than weights are parsed whole, so they have limits of their own."""
+    return None if name in WEIGHTS else 128 * 2**20 if name in VOCABULARY else 16 * 2**20
+
+
+def find_pair(names: Collection[str], label: str) -> FilePair:
+    for pair in PAIRS:
+        if pair.config in names and pair.weights in names:
+            return pair
+    present, absent = next(
+        ((pair.weights, pair.config) for pair in PAIRS if pair.weights in names),
+        TENSORRT if TENSORRT.config in names else PEFT,
+    )
+    raise AdapterRefused(f"{label} has {present} but no {absent} beside it. Copy both files.")

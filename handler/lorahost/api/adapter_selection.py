@@ -1,0 +1,41 @@
+"""Every way that a request can name an adapter, in order of precedence."""
+
+from typing import Any
+
+from lorahost.api.call import Call
+from lorahost.errors import InvalidRequest, safe_repr
+from lorahost.service.adapter_service import AdapterRef
+
+IDENTIFIER = "x-amzn-sagemaker-adapter-identifier"
+_SOURCES = ("hub", "local", "s3")
+
+
+def choose(call: Call, body: dict[str, Any]) -> AdapterRef | list[AdapterRef | None] | None:
+    """A list has one choice for each input. None is the base model."""
+    if named := call.headers.get(IDENTIFIER) or call.arguments.get("adapter"):
+        return AdapterRef(named)
+    adapters = body.get("adapters")
+    if isinstance(adapters, list) and adapters:
+        refs = [_named("adapters", name) for name in adapters]
+        return refs[0] if len(refs) == 1 else refs
+    if ref := _named("adapters", adapters or None if isinstance(adapters, list) else adapters):
+        return ref
+    parameters = body.get("parameters")
+    if isinstance(parameters, dict) and (ref := _named("adapter_id", parameters.get("adapter_id"))):
+        source = parameters.get("adapter_source")
+        if source is not None and source not in _SOURCES:
+            raise InvalidRequest(
+                f"adapter_source must be one of {', '.join(_SOURCES)}, not {safe_repr(source)}."
+            )
+        return AdapterRef(ref.name, source or "hub", source_is_explicit=source is not None)
+    # A near miss must not be answered by the base model.
+    for misplaced in ("adapter", "adapter_id", "adapter_name", "lora"):
+        if body.get(misplaced):
+            raise InvalidRequest(f'`{misplaced}` is not read. Name the adapter as "adapters": "NAME".')
+    return _named("model", body.get("model"))
+
+
+def _named(field: str, name: object) -> AdapterRef | None:
+    if name is not None and not isinstance(name, str):
+        raise InvalidRequest(f"`{field}` must be an adapter's name, as a string.")
+    return AdapterRef(name) if name else None

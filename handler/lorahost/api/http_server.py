@@ -1,0 +1,65 @@
+"""The HTTP server's life: listen, serve, and end in order."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+
+from lorahost.api.request_runner import RequestRunner
+from lorahost.api.routes import build_router
+from lorahost.errors import EngineError
+from lorahost.startup.launch import LaunchedEngine
+
+log = logging.getLogger(__name__)
+
+# SageMaker kills the container 30 s after SIGTERM.
+DRAIN_SECONDS = 24.0
+MAX_HEADER_BYTES = 2**16
+# Longer than load balancers keep an idle connection, so that they are the ones to close it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would stop listening at once, where /ping has to go on answering, with a failure."""
+        yield
+
+
+async def run_server(launched: LaunchedEngine) -> None:
+    service = await launched.open()
+    settings, runner, stopping = service.settings, RequestRunner(service), asyncio.Event()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    config = uvicorn.Config(
+        build_router(runner),
+        host=settings.host,
+        port=settings.port,
+        # httptools puts no limit on headers.
+        http="h11",
+        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=1,
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve())
+    log.info("Listening on http://%s:%d", settings.host, settings.port)
+    while not (stopping.is_set() or serving.done() or service.engine.failure):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(stopping.wait(), 0.25)
+    log.info("Stopping.")
+    await runner.drain(1 if service.engine.failure else DRAIN_SECONDS)
+    server.should_exit = True
+    await serving
+    if failure := service.engine.failure:
+        raise EngineError(f"The engine stopped: {failure}")

@@ -1,0 +1,136 @@
+"""Bodies with `inputs`: LMI's, and TGI's."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lorahost.api.call import Call, Framing
+from lorahost.api.protocols.lmi_tgi_parameters import Parameters
+from lorahost.api.protocols.lmi_tgi_responses import FAILED_LMI_STREAM, Completion, Json, ResponseBuilder
+from lorahost.engine.frontend.generation import Generation, GenerationParams
+from lorahost.errors import InvalidRequest
+from lorahost.service.adapter_service import AdapterRef
+from lorahost.service.service import Lease, Service
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RouteOptions:
+    """What the route and the settings decide about a reply."""
+
+    tgi: bool
+    # TGI's own routes hold parameters to TGI's ranges.
+    strict: bool = False
+    in_array: bool = False
+    streamed: bool | None = None
+
+
+async def generate_text(
+    service: Service,
+    call: Call,
+    lease: Lease,
+    body: Json,
+    route: RouteOptions,
+    each: list[AdapterRef | None] | None,
+) -> Any:
+    """Streams and returns None, or returns the reply. `each` has an adapter for every input."""
+    settings, parameters = service.settings, Parameters.read(body.get("parameters"))
+    if route.strict:
+        parameters.check_as_tgi(zero_is_greedy="adapter_source" in (body.get("parameters") or {}))
+    inputs = _inputs(body, each)
+    if len(inputs) * parameters.best_of > settings.max_choices:
+        raise InvalidRequest(
+            f"A request may ask for option.max_choices={settings.max_choices} completions at most."
+        )
+    is_list = isinstance(body["inputs"], list)
+    framing = _framing(service, call, body, route, is_list=is_list)
+    builder = ResponseBuilder(parameters, route.tgi)
+    params = parameters.params(settings, tgi=route.tgi, streamed=framing is not None)
+
+    async def begin(own: Lease, texts: list[str]) -> list[list[Completion]]:
+        prompts = [await own.model.encode(text, parameters.truncate) for text in texts]
+        begun = [
+            [_completion(own, *pair, one) for one in params] for pair in zip(texts, prompts, strict=True)
+        ]
+        await own.take_slot()
+        return begun
+
+    async def complete(completions: list[Completion]) -> Json:
+        await _together(_collect(completion) for completion in completions)
+        return builder.whole(completions)
+
+    async def with_own_adapter(text: str, ref: AdapterRef | None) -> tuple[Json, str]:
+        async with service.lease(ref) as own:
+            return await complete((await begin(own, [text]))[0]), own.version or "base"
+
+    if each:
+        pairs = await _together(with_own_adapter(*pair) for pair in zip(inputs, each, strict=True))
+        call.answered_by([version for _, version in pairs])
+        return [reply for reply, _ in pairs]
+    begun = await begin(lease, inputs)
+    if framing:
+        return await _stream(call, lease, framing, builder, begun[0][0])
+    replies = await _together(map(complete, begun))
+    return replies if is_list or route.in_array else replies[0]
+
+
+def _completion(lease: Lease, text: str, prompt: list[int], params: GenerationParams) -> Completion:
+    return Completion(text, Generation(lease.model, prompt, params), params.sampling.get("seed"))
+
+
+async def _collect(completion: Completion) -> None:
+    async with aclosing(completion.generation.steps()) as steps:
+        completion.steps = [step async for step in steps]
+
+
+async def _stream(
+    call: Call, lease: Lease, framing: Framing, builder: ResponseBuilder, completion: Completion
+) -> None:
+    call.failed_stream = {} if builder.tgi else FAILED_LMI_STREAM
+    async with aclosing(completion.generation.steps()) as steps:
+        async for step in steps:
+            completion.steps.append(step)
+            await call.emit(framing, await lease.formatters.format_output(builder.line(completion)))
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure ends the rest, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(item) for item in work]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+def _inputs(body: Json, each: list[AdapterRef | None] | None) -> list[str]:
+    given = body.get("inputs")
+    inputs: list[Any] = given if isinstance(given, list) else [given]
+    if not inputs or not all(isinstance(text, str) and text for text in inputs):
+        raise InvalidRequest("`inputs` must be a string that is not empty, or a list of such strings.")
+    if each and len(each) != len(inputs):
+        raise InvalidRequest(
+            f"`adapters` has {len(each)} names for {len(inputs)} inputs. Give one, or one for each."
+        )
+    return inputs
+
+
+def _framing(
+    service: Service, call: Call, body: Json, route: RouteOptions, *, is_list: bool
+) -> Framing | None:
+    formatter, asked = service.settings.output_formatter, body.get("stream")
+    if not isinstance(asked, bool | None):
+        raise InvalidRequest("`stream` must be true or false.")
+    by_default = formatter != "json" and not route.strict and not is_list
+    if not next(ref for ref in (route.streamed, asked, by_default) if ref is not None):
+        return None
+    if is_list:
+        raise InvalidRequest("A list of inputs cannot be streamed. Send one request for each.")
+    return "sse" if route.tgi or wants_events(service, call) else "jsonlines"
+
+
+def wants_events(service: Service, call: Call) -> bool:
+    return service.settings.output_formatter == "sse" or "text/event-stream" in call.headers.get("accept", "")

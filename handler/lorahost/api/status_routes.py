@@ -1,0 +1,61 @@
+"""Routes that only report."""
+
+import asyncio
+from contextlib import suppress
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from lorahost import __version__
+from lorahost.api.call import Call
+from lorahost.api.request_runner import has_key
+from lorahost.service.background_tasks import spawn_background
+from lorahost.service.service import Service
+
+
+async def ping(_service: Service, call: Call) -> None:
+    await call.reply(b"")
+
+
+async def info(service: Service, call: Call) -> None:
+    settings = service.settings
+    is_hub_id = settings.model_id and not settings.model_source.startswith(("/", "s3://", "."))
+    await call.reply(
+        {
+            "model_id": settings.model_id if is_hub_id else settings.served_model_name,
+            "model_sha": settings.revision,
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": settings.job_queue_size,
+            "max_best_of": settings.max_best_of,
+            "max_stop_sequences": settings.max_stop_sequences,
+            "max_input_tokens": service.engine.text.max_input_tokens,
+            "max_total_tokens": service.engine.max_tokens,
+            "validation_workers": 1,
+            "max_client_batch_size": settings.max_choices,
+            "router": "lorahost",
+            "version": __version__,
+            "sha": None,
+            "docker_label": None,
+        }
+    )
+
+
+async def models(service: Service, call: Call) -> None:
+    settings, base = service.settings, service.settings.served_model_name
+    # Other tenants' names are not for everyone who may call the model.
+    listed = service.has_adapters and has_key(call, settings.admin_key)
+    shared = {
+        "object": "model",
+        "created": 0,
+        "owned_by": "lorahost",
+        "max_model_len": service.engine.max_tokens,
+    }
+    names = sorted(service.adapters.catalog.records) if listed else []
+    cards = [{"id": name, "parent": None if name == base else base} for name in (base, *names)]
+    await call.reply({"object": "list", "data": [{**card, **shared} for card in cards]})
+
+
+async def metrics(service: Service, call: Call) -> None:
+    # The engine answers between steps, and a long one is no reason to fail a scrape.
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.shield(spawn_background(service.measure_tiers())), 1)
+    await call.reply(await asyncio.to_thread(generate_latest), content_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,95 @@
+"""Single parameters of the base model by their transformers names, from files or from chunks."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from lorahost.checkpoint.chunks import read_chunk
+from lorahost.checkpoint.layout import Layout
+from lorahost.checkpoint.manifest import Manifest, RankManifest
+from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.checkpoint.safetensors_io import TensorSpan, bytes_of, read_header, read_tensor
+from lorahost.storage import Storage
+from lorahost.storage.folder import FolderStorage
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class BaseWeights:
+    def __init__(self, model: ModelFiles, staged: Path, layout: Layout) -> None:
+        self._model = model
+        self._staged = staged
+        self._layout = layout
+        self._storage: Storage = model.streamed_from or FolderStorage(staged, "the base model")
+
+    def read(self, name: str) -> torch.Tensor | None:
+        """None if the base does not keep that parameter in floats."""
+        if self._model.manifest and self._model.chunks:
+            tensor = self._from_chunks(self._model.chunks, self._model.manifest, name)
+        else:
+            tensor = self._from_files(name)
+        if tensor is None and self._layout.tied and name == f"{self._layout.head}.weight":
+            return self.read(f"{self._layout.embedding}.weight")
+        return tensor if tensor is not None and tensor.dtype in _FLOATS else None
+
+    def resolved_layout(self) -> Layout:
+        """transformers and vLLM both untie a checkpoint that ships a head unlike its embedding."""
+        layout = self._layout
+        if not layout.tied or self._model.manifest:
+            return layout
+        head = self._from_files(f"{layout.head}.weight")
+        embedding = None if head is None else self._from_files(f"{layout.embedding}.weight")
+        return replace(layout, tied=head is None or embedding is None or torch.equal(head, embedding))
+
+    @cached_property
+    def spans(self) -> dict[str, tuple[str, TensorSpan]]:
+        """Every tensor of the safetensors files: its file and its place there."""
+        headers = self._model.headers or {
+            file: read_header(self._storage, file) for file in self._model.safetensors
+        }
+        return {
+            name: (file, span) for file, header in headers.items() for name, span in header.tensors.items()
+        }
+
+    def _from_files(self, name: str) -> torch.Tensor | None:
+        for stored, (file, span) in self.spans.items():
+            if without_wrappers(stored) == without_wrappers(name):
+                return read_tensor(self._storage, file, span)
+        for entry in self._model.weight_files if not self.spans else ():
+            tensors: dict[str, torch.Tensor] = torch.load(self._staged / entry.name, "cpu", weights_only=True)
+            if name in tensors:
+                return tensors[name]
+        return None
+
+    def _from_chunks(self, storage: Storage, manifest: Manifest, name: str) -> torch.Tensor | None:
+        blocks = {}
+        for rank in manifest.ranks:
+            for piece in rank.pieces.get(name, ()):
+                if (piece.row, piece.column) not in blocks:
+                    stored = _stored_tensor(storage, manifest, rank, piece.tensor)
+                    blocks[piece.row, piece.column] = stored[piece.start : piece.stop]
+        if not blocks:
+            return None
+        by_columns = any(column for _, column in blocks)
+        return torch.cat([blocks[place] for place in sorted(blocks)], dim=1 if by_columns else 0)
+
+
+def without_wrappers(name: str) -> str:
+    # transformers renames these prefixes as it loads multimodal checkpoints.
+    return ".".join(part for part in name.split(".") if part not in ("model", "language_model"))
+
+
+def _stored_tensor(storage: Storage, manifest: Manifest, rank: RankManifest, name: str) -> torch.Tensor:
+    described = next(tensor for tensor in rank.tensors if tensor.name == name)
+    tensor = torch.empty(described.shape, dtype=getattr(torch, described.dtype))
+    memory = bytes_of(tensor)
+    for chunk in manifest.chunks(rank):
+        if any(segment.tensor == name for segment in chunk.segments):
+            targets = [
+                memory[start : start + size] if owner == name else memoryview(bytearray(size))
+                for owner, start, size in chunk.segments
+            ]
+            read_chunk(storage, manifest, chunk, targets)
+    return tensor

@@ -1,0 +1,101 @@
+"""`lorahost check`: the server's verdicts, without its engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorahost.adapters.limits import AdapterLimits, reserve, unsupported_by_settings
+from lorahost.checkpoint.model_config import normalize_config, quantisation_method, stored_dtype
+from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.checkpoint.verify import check_folder
+from lorahost.engine.process_setup import gc_paused, hide_broken_packages, on_cpu, set_user_variables
+from lorahost.errors import AdapterRefused, StorageError
+from lorahost.preparer.prepare import Preparation, prepare_adapter
+from lorahost.preparer.process import open_base
+from lorahost.settings import Settings
+from lorahost.startup.launch import adapters_to_start_with
+from lorahost.startup.working_folder import working_folder
+
+
+@dataclass
+class Verdict:
+    subject: str
+    rows: list[tuple[str, str]] = field(default_factory=list)
+    refusal: str | None = None
+
+
+def check(
+    settings: Settings, adapters: Sequence[str], *, deep: bool, checked: Callable[[int, int], None]
+) -> list[Verdict]:
+    """The model first, then its start-up adapters, then `adapters` as if registered while it serves."""
+    set_user_variables(settings)
+    hide_broken_packages()
+    model = check_folder(settings, deep=deep, checked=checked)
+    at_start = adapters_to_start_with(settings, model)
+    verdicts = [Verdict(model.source.label, _describe(settings, model, deep=deep))]
+    if adapters and settings.enable_lora is False:
+        return verdicts + [
+            Verdict(src, refusal="option.enable_lora=false. Remove that line.") for src in adapters
+        ]
+    if at_start is None and adapters:
+        verdicts[0].rows.append(("Warning", "Adapters are off. Set option.enable_lora=true to register any."))
+    if at_start or adapters:
+        with working_folder(settings.cache_dir) as work:
+            verdicts += _check_adapters(settings, model, work, at_start or {}, adapters)
+    return verdicts
+
+
+def _describe(settings: Settings, model: ModelFiles, *, deep: bool) -> list[tuple[str, str]]:
+    weights = f"{model.weight_bytes / 2**20:,.0f} MiB, not sharded"
+    if manifest := model.manifest:
+        weights = (
+            f"{manifest.size / 2**20:,.0f} MiB in {len(manifest.all_chunks())} chunks, for tensor degree "
+            f"{manifest.tensor_parallel} and pipeline degree {manifest.pipeline_parallel}; "
+            f"{'checksums' if deep else 'sizes'} are right"
+        )
+    rows = [("Model", normalize_config(model.config)["architectures"][0]), ("Weights", weights)]
+    rows.append(
+        ("Type", ", ".join(filter(None, (_dtype(settings, model), quantisation_method(model.config)))))
+    )
+    if manifest and not manifest.portable:
+        rows.append(("Warning", f"The chunks serve only on a {manifest.made_on} device."))
+    return rows
+
+
+def _dtype(settings: Settings, model: ModelFiles) -> str:
+    if model.manifest or settings.dtype != "auto":
+        return model.manifest.dtype if model.manifest else settings.dtype
+    # vLLM narrows a float32 checkpoint unless it is told otherwise.
+    return "float16" if stored_dtype(model.config) == "float16" else "bfloat16"
+
+
+def _check_adapters(
+    settings: Settings, model: ModelFiles, work: Path, at_start: dict[str, str], later: Sequence[str]
+) -> list[Verdict]:
+    model.stage(work / "model")
+    with gc_paused():
+        base = open_base(settings, model, work / "model")
+    outcomes: list[tuple[Verdict, Preparation | None]] = []
+    for subject, src in [*at_start.items(), *((src, src) for src in later)]:
+        try:
+            found = prepare_adapter(src, base, work, max_size=settings.max_adapter_size)
+            outcomes.append(
+                (Verdict(subject, found.findings + [("Warning", text) for text in found.warnings]), found)
+            )
+        except (AdapterRefused, StorageError) as refusal:
+            outcomes.append((Verdict(subject, refusal=str(refusal)), None))
+    reserved = reserve(
+        settings, base.layout, (found.prepared for _, found in outcomes[: len(at_start)] if found)
+    )
+    unsupported = unsupported_by_settings(settings, base.layout, on_cpu=on_cpu())
+    limits = AdapterLimits(
+        base.layout, reserved, _dtype(settings, model), settings.trust_adapter_code, unsupported
+    )
+    for verdict, preparation in outcomes:
+        if preparation:
+            verdict.rows.append(("Version", preparation.prepared.digest))
+            try:
+                limits.check(preparation.prepared)
+            except AdapterRefused as refusal:
+                verdict.refusal = str(refusal)
+    return [verdict for verdict, _ in outcomes]

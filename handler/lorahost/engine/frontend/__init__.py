@@ -1,0 +1,1 @@
+"""The server process's side of vLLM: tokenising, sending requests, and reading their outputs."""

@@ -1,0 +1,83 @@
+"""`option.<name>` for any of vLLM's arguments: which exist, and their values as vLLM takes them."""
+
+import argparse
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import cache
+from typing import Any, NoReturn
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from lorahost.errors import SettingsError, safe_repr
+from lorahost.settings.vllm_options import OptionKind, Unparsed, parse_option
+from lorahost.text import json_object
+
+# The arguments of vLLM's OpenAI layer that we pass on.
+OPENAI_OPTIONS: dict[str, OptionKind] = {
+    "chat_template": "text",
+    "chat_template_content_format": ["auto", "openai", "string"],
+    "default_chat_template_kwargs": "json",
+    "enable_auto_tool_choice": "switch",
+    "enable_prompt_tokens_details": "switch",
+    "response_role": "text",
+    "tool_call_parser": "text",
+    "trust_request_chat_template": "switch",
+}
+_KIND_OF_TYPE: dict[object, str] = {int: "integer", float: "number", str: "text"}
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+@cache
+def _parser() -> Any:
+    """Takes seconds to build, so start-up uses it only for values that need it."""
+    return AsyncEngineArgs.add_cli_args(_Parser())
+
+
+def describe_options() -> dict[str, OptionKind]:
+    annotations = {field.name: str(field.type) for field in fields(AsyncEngineArgs)}
+    actions = (action for action in _parser()._actions if action.dest in annotations)
+    return {action.dest: _kind(action, annotations[action.dest]) for action in actions} | OPENAI_OPTIONS
+
+
+def engine_values(options: Mapping[str, str]) -> dict[str, Any]:
+    values = {name: parse_option(name, text) for name, text in options.items() if name not in OPENAI_OPTIONS}
+    for name, words in values.items():
+        if isinstance(words, Unparsed):
+            try:
+                values[name] = getattr(_parser().parse_args([f"--{name.replace('_', '-')}", *words]), name)
+            except ValueError as error:
+                raise SettingsError(f"option.{name}={safe_repr(options[name])}: {error}") from None
+    return values
+
+
+def openai_values(options: Mapping[str, str]) -> dict[str, Any]:
+    given = {name: text for name, text in options.items() if name in OPENAI_OPTIONS}
+    values = {name: parse_option(name, text) for name, text in given.items()}
+    if "default_chat_template_kwargs" in given:
+        try:
+            values["default_chat_template_kwargs"] = json_object(
+                given["default_chat_template_kwargs"].encode()
+            )
+        except ValueError as error:
+            raise SettingsError(f"option.default_chat_template_kwargs {error}.") from None
+    return values
+
+
+def _kind(action: argparse.Action, annotation: str) -> OptionKind:
+    if action.nargs == 0:
+        return "switch"
+    if action.nargs in ("+", "*"):
+        return "list"
+    if action.choices and all(isinstance(choice, str) for choice in action.choices):
+        return list(action.choices)
+    if "human_readable" in getattr(action.type, "__name__", "") or annotation == "int | None":
+        return "count"
+    optional = {"float | None": "number", "str | None": "text"}
+    return _KIND_OF_TYPE.get(action.type) or optional.get(
+        annotation, "json" if "dict" in annotation else "other"
+    )

@@ -1,0 +1,1 @@
+"""The template renderer processes, which run tenants' chat templates under limits."""

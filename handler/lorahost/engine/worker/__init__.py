@@ -1,0 +1,1 @@
+"""Code that runs in vLLM's worker processes, one for each rank."""

@@ -1,0 +1,1 @@
+"""The worker and the kernels that only a CPU uses."""

@@ -1,0 +1,199 @@
+"""A Punica wrapper for the CPU that works at each adapter's true rank.
+
+A long run of one adapter's tokens gets matrix products. All other tokens, whatever their adapters, share
+two gathers: one of dot products with rows of A, one of weighted sums of rows of B. A token meets only its
+own adapter's rows, so nothing is padded or masked, and no value can reach another request.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+# From this length on, a run is cheaper as matrix products than as gathers.
+LONG_RUN = 24
+
+Ranks = tuple[int, ...]
+
+# out[i] = x[token[i]] . a[row[i]]. torch has this sampled product only as embedding_bag's gradient.
+_sampled_dots = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
+
+
+class Run(NamedTuple):
+    slot: int
+    start: int
+    stop: int
+
+
+class PackedMatrices(NamedTuple):
+    """One adapter's matrices for one layer, as a pool keeps them."""
+
+    ranks: Ranks
+    a: Tensor
+    b: Tensor
+
+
+class LoRAPool:
+    """One layer's matrices for every slot. Memory beyond an adapter's rank is never touched.
+
+    The rows of B are cut into blocks of one width, so that fused projections share one gather.
+    """
+
+    def __init__(self, slots: int, max_rank: int, inputs: int, outputs: Sequence[int], dtype: torch.dtype):
+        self.outputs = tuple(outputs)
+        self.width = math.gcd(*outputs)
+        self.blocks = tuple(size // self.width for size in outputs)
+        self.a_rows, self.b_rows = len(outputs) * max_rank, sum(self.blocks) * max_rank
+        self.a = torch.empty(slots * self.a_rows, inputs, dtype=dtype)
+        self.b = torch.empty(slots * self.b_rows, self.width, dtype=dtype)
+        self.ranks: list[Ranks | None] = [None] * slots
+
+    def pack(self, a: Sequence[Tensor | None], b: Sequence[Tensor | None]) -> PackedMatrices:
+        """For each projection, a [r, inputs] and b [outputs, r], or None."""
+        return PackedMatrices(
+            tuple(0 if matrix is None else len(matrix) for matrix in a),
+            torch.cat([matrix for matrix in a if matrix is not None]),
+            torch.cat([matrix.T.reshape(-1, self.width) for matrix in b if matrix is not None]),
+        )
+
+    def put(self, slot: int, packed: PackedMatrices | None) -> None:
+        self.ranks[slot] = packed.ranks if packed else None
+        if packed:
+            self.a.narrow(0, slot * self.a_rows, len(packed.a)).copy_(packed.a)
+            self.b.narrow(0, slot * self.b_rows, len(packed.b)).copy_(packed.b)
+
+
+class _Gather(NamedTuple):
+    rows: slice
+    a_rows: Tensor
+    a_offsets: Tensor
+    tokens: Tensor
+    b_rows: Tensor
+    b_offsets: Tensor
+    # Which dot product weighs each row of B; None where they line up already.
+    weights: Tensor | None
+
+
+class RowSlots:
+    """Which slot each row of a batch uses, and the gathers that follow from it."""
+
+    def __init__(self, ids: Sequence[int], slot_ids: Sequence[int | None]) -> None:
+        self.runs: list[Run] = []
+        start = 0
+        for adapter, group in groupby(ids):
+            stop = start + len(list(group))
+            if adapter:
+                self.runs.append(Run(slot_ids.index(adapter), start, stop))
+            start = stop
+        self._long = [run for run in self.runs if run.stop - run.start >= LONG_RUN]
+        self._short = [run for run in self.runs if run.stop - run.start < LONG_RUN]
+        self._short_slots = sorted({run.slot for run in self._short})
+        # Layers of one shape whose adapters have the same ranks share a gather.
+        self._gathers: dict[object, _Gather | None] = {}
+
+    def add_low_rank(self, y: Tensor, x: Tensor, pool: LoRAPool) -> None:
+        for run in self._long:
+            if ranks := pool.ranks[run.slot]:
+                _multiply(y[run.start : run.stop], x[run.start : run.stop], pool, run.slot, ranks)
+        if self._short:
+            key = (pool.blocks, pool.a_rows, *[pool.ranks[slot] for slot in self._short_slots])
+            if key not in self._gathers:
+                self._gathers[key] = _plan_gather(self._short, pool)
+            if gather := self._gathers[key]:
+                _gather(y[gather.rows], x[gather.rows], pool, gather)
+
+
+class CpuPunica(PunicaWrapperCPU):
+    """Layers pass their `Pool` where vLLM's wrapper takes the stacked A matrices."""
+
+    def __init__(self, max_tokens: int, max_sequences: int) -> None:
+        super().__init__(max_tokens, max_sequences, torch.device("cpu"))
+        self.tokens = self.sampled = RowSlots((), ())
+
+    def update_metadata(self, mapping: Any, slot_ids: list[int | None], slots: int, vocab_size: int) -> None:
+        self._update_base_metadata(mapping, slot_ids, slots, vocab_size)
+        self.tokens = RowSlots(mapping.index_mapping, slot_ids)
+        self.sampled = RowSlots(mapping.prompt_mapping, slot_ids)
+
+    def add_lora_linear(self, y: Tensor, x: Tensor, pool: LoRAPool, *_stacked: object) -> Tensor:
+        self.tokens.add_low_rank(y, x, pool)
+        return y
+
+    def add_lora_logits(self, y: Tensor, x: Tensor, pool: LoRAPool) -> None:
+        self.sampled.add_low_rank(y, x, pool)
+
+    def add_lora_rows(self, y: Tensor, ids: Tensor, pairs: Sequence[tuple[Tensor, Tensor] | None]) -> None:
+        """The embedding's term. For each slot, a [vocabulary, r] and b [r, hidden], or None."""
+        for slot, start, stop in self.tokens.runs:
+            if pair := pairs[slot]:
+                y[start:stop] += pair[0][ids[start:stop]].float() @ pair[1].float()
+
+
+def _multiply(y: Tensor, x: Tensor, pool: LoRAPool, slot: int, ranks: Ranks) -> None:
+    # In float32, as most CPUs only emulate 16-bit products, and narrow ones badly.
+    hidden = x.float() @ pool.a.narrow(0, slot * pool.a_rows, sum(ranks)).float().T
+    row, column, done = slot * pool.b_rows, 0, 0
+    for rank, blocks, size in zip(ranks, pool.blocks, pool.outputs, strict=True):
+        if rank:
+            b = pool.b.narrow(0, row, rank * blocks).view(rank, size).float()
+            target, part = y.narrow(1, column, size), hidden.narrow(1, done, rank)
+            if y.dtype == torch.float32:
+                target.addmm_(part, b)
+            else:
+                target.add_((part @ b).to(y.dtype))
+        row, column, done = row + rank * blocks, column + size, done + rank
+
+
+def _gather(y: Tensor, x: Tensor, pool: LoRAPool, plan: _Gather) -> None:
+    hidden = _sampled_dots(x.to(pool.a.dtype), pool.a, plan.a_rows, plan.a_offsets, plan.tokens, 0)
+    if plan.weights is not None:
+        hidden = hidden.index_select(0, plan.weights)
+    sums = torch.embedding_bag(pool.b, plan.b_rows, plan.b_offsets, False, 0, False, hidden, True)[0]
+    y.add_(sums.view(y.shape))
+
+
+def _plan_gather(runs: Sequence[Run], pool: LoRAPool) -> _Gather | None:
+    used = [(run, ranks) for run in runs if (ranks := pool.ranks[run.slot])]
+    if not used:
+        return None
+    first, last = used[0][0].start, used[-1][0].stop
+    dot_counts = np.zeros(last - first, np.int64)
+    bag_sizes = np.zeros((last - first, sum(pool.blocks)), np.int64)
+    a_rows, b_rows, weights, done = [], [], [], 0
+    for run, ranks in used:
+        own_rows, own_weights, own_sizes = _token_pattern(ranks, pool.blocks)
+        dot_counts[run.start - first : run.stop - first] = total = sum(ranks)
+        bag_sizes[run.start - first : run.stop - first] = own_sizes
+        for _ in range(run.start, run.stop):
+            a_rows.append(np.arange(total) + run.slot * pool.a_rows)
+            b_rows.append(own_rows + run.slot * pool.b_rows)
+            weights.append(own_weights + done)
+            done += total
+    return _Gather(
+        slice(first, last),
+        torch.from_numpy(np.concatenate(a_rows)),
+        torch.from_numpy(dot_counts.cumsum() - dot_counts),
+        torch.from_numpy(np.arange(last - first).repeat(dot_counts)),
+        torch.from_numpy(np.concatenate(b_rows)),
+        torch.from_numpy(np.concatenate([[0], bag_sizes.cumsum()])),
+        None if max(pool.blocks) == 1 else torch.from_numpy(np.concatenate(weights)),
+    )
+
+
+@lru_cache(256)
+def _token_pattern(ranks: Ranks, blocks: tuple[int, ...]) -> tuple[Any, Any, list[int]]:
+    """For each block of the output in turn: its rows of B, their dot products, and how many they are."""
+    rows, weights, sizes, row, done = [], [], [], 0, 0
+    for rank, count in zip(ranks, blocks, strict=True):
+        for block in range(count):
+            rows.append(row + block + count * np.arange(rank))
+            weights.append(done + np.arange(rank))
+            sizes.append(rank)
+        row, done = row + rank * count, done + rank
+    return np.concatenate(rows), np.concatenate(weights), sizes

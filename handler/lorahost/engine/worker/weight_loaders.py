@@ -1,0 +1,149 @@
+"""vLLM model loaders: one rank's chunks, or unsharded files from disk or straight from S3."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
+from vllm.platforms import current_platform
+
+from lorahost.checkpoint.chunks import CONNECTIONS, read_chunks
+from lorahost.checkpoint.destinations import Cuda, InPlace, ThroughPinnedPool
+from lorahost.checkpoint.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    Manifest,
+    RankManifest,
+    StoredTensor,
+    parse_manifest,
+)
+from lorahost.checkpoint.prefetch import PrefetchedChunks
+from lorahost.checkpoint.streaming import stream_tensors
+from lorahost.engine.worker_env import WeightsLocation, current_worker_env
+from lorahost.errors import CheckpointError
+from lorahost.storage import open_storage
+
+
+def loaded_state(model: Any) -> dict[str, Tensor]:
+    """Parameters and persistent buffers, once for each piece of memory."""
+    state, seen = {}, set()
+    for name, tensor in model.state_dict().items():
+        if tensor.numel() and tensor.data_ptr() not in seen:
+            seen.add(tensor.data_ptr())
+            state[name] = tensor
+    return state
+
+
+def describe(state: dict[str, Tensor]) -> tuple[StoredTensor, ...]:
+    return tuple(
+        StoredTensor(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=tuple(tensor.shape))
+        for name, tensor in state.items()
+    )
+
+
+class ShardsLoader(BaseModelLoader):
+    def download_model(self, model_config: Any) -> None:
+        """Nothing is downloaded: chunks go straight to parameter memory."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        with _planned_weights() as weights:
+            storage = open_storage(weights.location)
+            manifest = parse_manifest(storage.read(MANIFEST, MAX_MANIFEST_BYTES) or b"")
+            rank = manifest.rank(get_pp_group().rank_in_group, get_tp_group().rank_in_group)
+            state = loaded_state(model)
+            _check_fit(manifest, rank, state)
+            prefetched = (
+                PrefetchedChunks.take_over(weights.prefetched, manifest) if weights.prefetched else None
+            )
+            # Where a kernel wants another layout, or the model is partly offloaded, a copy is filled.
+            device = next(iter(state.values())).device
+            targets = {name: tensor.to(device).contiguous() for name, tensor in state.items()}
+            destination = (
+                InPlace(targets)
+                if device.type == "cpu"
+                else ThroughPinnedPool(targets, Cuda(device), CONNECTIONS, manifest.chunk_size)
+            )
+            read_chunks(storage, manifest, manifest.chunks(rank), destination, prefetched)
+            destination.finish()
+            for name, tensor in state.items():
+                if targets[name] is not tensor:
+                    tensor.copy_(targets[name])
+            if prefetched:
+                prefetched.close()
+
+
+class FilesLoader(DefaultModelLoader):
+    def __init__(self, load_config: Any) -> None:
+        extra = {"enable_weights_track": True} | load_config.model_loader_extra_config
+        super().__init__(replace(load_config, load_format="hf", model_loader_extra_config=extra))
+        self._streamed: WeightsLocation | None = None
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        with _planned_weights() as weights, _detect_missing_weights(model):
+            self._streamed = weights if weights.files else None
+            super().load_weights(model, model_config)
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
+        if self._streamed:
+            return stream_tensors(open_storage(self._streamed.location), self._streamed.files)
+        tensors: Iterator[tuple[str, Tensor]] = super().get_all_weights(model_config, model)
+        return tensors
+
+
+@contextmanager
+def _planned_weights() -> Iterator[WeightsLocation]:
+    env = current_worker_env()
+    assert env, "the plugin registers these loaders only under a plan"
+    started = time.monotonic()
+    yield WeightsLocation.model_validate_json(env.weights_file.read_bytes())
+    env.timing_file.write_text(str(time.monotonic() - started))
+
+
+@contextmanager
+def _detect_missing_weights(model: Any) -> Iterator[None]:
+    """vLLM's own check skips linear layers, so the start of each of their projections is marked with NaN."""
+    marks: list[tuple[str, Tensor]] = []
+    for name, module in model.named_modules():
+        for leaf, parameter in module.named_parameters(recurse=False):
+            data, axis = parameter.data, getattr(parameter, "output_dim", None)
+            if data.is_meta or not data.is_floating_point() or not data.numel():
+                continue
+            sizes = module.output_partition_sizes if isinstance(module, LinearBase) else []
+            if axis is not None and sizes and data.shape[axis] == sum(sizes):
+                starts = [piece[(0,) * data.ndim] for piece in data.split(sizes, axis) if piece.numel()]
+            elif leaf in ("w13_weight", "w2_weight") and data.ndim == 3:
+                starts = [data[:, 0, 0], data[:, data.shape[1] // 2, 0]]
+            else:
+                continue
+            marks += [(f"{name}.{leaf}", start.fill_(torch.nan)) for start in starts]
+    yield
+    if missing := [name for name, mark in marks if mark.float().isnan().any()]:
+        raise CheckpointError(
+            f"The checkpoint lacks all or part of {missing[0]}, or it holds NaN. Copy the model again."
+        )
+
+
+def _check_fit(manifest: Manifest, rank: RankManifest, state: dict[str, Tensor]) -> None:
+    remedy = f"Run {manifest.remedy} on this kind of device, with this version and config.json."
+    if not manifest.portable and manifest.made_on != current_platform.device_type:
+        raise CheckpointError(f"These chunks are laid out for a {manifest.made_on} device. {remedy}")
+    stored = {tensor.name: tensor for tensor in rank.tensors}
+    for wanted in describe(state):
+        found = stored.pop(wanted.name, None)
+        if found is None:
+            raise CheckpointError(f"The model has {wanted.name}, which {MANIFEST} does not list. {remedy}")
+        if found != wanted:
+            raise CheckpointError(
+                f"{wanted.name} is {wanted.dtype} {list(wanted.shape)} in the model, and "
+                f"{found.dtype} {list(found.shape)} in {MANIFEST}. {remedy}"
+            )
+    if stored:
+        raise CheckpointError(
+            f"{MANIFEST} lists {next(iter(stored))}, which the model does not have. {remedy}"
+        )

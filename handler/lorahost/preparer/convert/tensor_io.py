@@ -1,0 +1,121 @@
+"""Reads an adapter's config and tensors from its local folder, running none of its code."""
+
+import math
+import pickle
+import struct
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorahost.adapters.prepared import peak_of
+from lorahost.checkpoint.safetensors_io import read_header, read_tensor
+from lorahost.errors import AdapterRefused, StorageError, StorageUnavailable, safe_repr
+from lorahost.storage.folder import FolderStorage
+from lorahost.storage.interfaces import disk_errors
+from lorahost.text import json_object
+
+MAX_TENSORS = 200_000
+MAX_KEY_LENGTH = 512
+
+_WIDE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+# torch's restricted unpickler lets whatever a damaged file trips over pass through.
+_DAMAGED_PICKLE = (
+    pickle.UnpicklingError, zipfile.BadZipFile, struct.error, RuntimeError, EOFError, OSError, ValueError,
+    LookupError, TypeError, AttributeError, AssertionError, ArithmeticError, MemoryError,
+)  # fmt: skip
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with disk_errors(path.name):
+        content = path.read_bytes()
+    try:
+        return json_object(content)
+    except ValueError as error:
+        raise AdapterRefused(f"{path.name} {error}. Save or copy it again.") from None
+
+
+def read_weights(path: Path, max_size: int) -> dict[str, Tensor]:
+    """Every tensor is finite, and float16, bfloat16 or float32."""
+    tensors = _read_pickle(path, max_size) if path.suffix == ".bin" else _read_safetensors(path)
+    if not tensors:
+        raise AdapterRefused(
+            f"{path.name} holds no tensors. Save the adapter again with save_pretrained, without "
+            "replacing the model's state_dict."
+        )
+    return {key: checked(key, tensors.pop(key)) for key in sorted(tensors)}
+
+
+def checked(key: str, tensor: Tensor) -> Tensor:
+    if len(key) > MAX_KEY_LENGTH:
+        raise AdapterRefused(f"The name {safe_repr(key)} is over {MAX_KEY_LENGTH} characters. Save it again.")
+    if not tensor.is_floating_point() or tensor.dtype == torch.float4_e2m1fn_x2:
+        raise AdapterRefused(
+            f"{safe_repr(key)} has the type {tensor.dtype}. Save the adapter alone, in floats, unquantised."
+        )
+    if tensor.dtype not in _WIDE_TYPES:
+        tensor = tensor.float()
+    if not math.isfinite(peak_of(tensor)):
+        raise AdapterRefused(
+            f"{safe_repr(key)} holds NaN or infinity. Training diverged or overflowed: use an earlier checkpoint."
+        )
+    return tensor
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    storage = FolderStorage(path.parent, "adapter")
+    try:
+        spans = read_header(storage, path.name).tensors
+        _check_count(len(spans), path)
+        return {key: read_tensor(storage, path.name, span) for key, span in spans.items()}
+    except StorageUnavailable:
+        raise
+    except StorageError as error:
+        raise AdapterRefused(str(error).replace(storage.describe(path.name), path.name)) from None
+    except RuntimeError:
+        # An empty tensor may claim any extents, even ones whose product overflows.
+        raise AdapterRefused(f"{path.name} describes a tensor that cannot exist. Save it again.") from None
+
+
+def _read_pickle(path: Path, max_size: int) -> dict[str, Tensor]:
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as records:
+                _check_size(sum(record.file_size for record in records.infolist()), path, max_size)
+        # Given a name, torch would pick another reader by the file's suffix.
+        with path.open("rb") as file:
+            loaded = torch.load(file, map_location="cpu", weights_only=True)
+    except _DAMAGED_PICKLE:
+        raise AdapterRefused(
+            f"{path.name} is empty, is cut off, or holds Python objects other than tensors, which are "
+            "never loaded. Copy it again, or save the adapter as safetensors."
+        ) from None
+    if not isinstance(loaded, dict) or not all(
+        isinstance(k, str) and _is_dense(v) for k, v in loaded.items()
+    ):
+        raise AdapterRefused(f"{path.name} must map names to tensors. Save it with PEFT's save_pretrained.")
+    _check_count(len(loaded), path)
+    # Views can describe far more elements than the file stores.
+    _check_size(sum(tensor.numel() * tensor.element_size() for tensor in loaded.values()), path, max_size)
+    return {key: tensor.detach() for key, tensor in loaded.items()}
+
+
+def _is_dense(value: object) -> bool:
+    return (
+        isinstance(value, Tensor) and value.layout == torch.strided and value.is_cpu and not value.is_nested
+    )
+
+
+def _check_count(count: int, path: Path) -> None:
+    if count > MAX_TENSORS:
+        raise AdapterRefused(f"{path.name} holds more than {MAX_TENSORS:,} tensors. Save the adapter alone.")
+
+
+def _check_size(size: int, path: Path, max_size: int) -> None:
+    if size > max_size:
+        raise AdapterRefused(
+            f"{path.name} expands to {size:,} bytes, more than option.max_adapter_size={max_size} allows. "
+            "Raise that option."
+        )

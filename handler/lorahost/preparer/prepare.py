@@ -1,0 +1,70 @@
+"""From an adapter's location to its prepared form: fetch, read, fit to the base, write."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorahost.adapters.prepared import CODE_FILE, AdapterTensors, PreparedAdapter, write_prepared
+from lorahost.adapters.sources.fetch import fetch_adapter
+from lorahost.errors import AdapterRefused
+from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
+from lorahost.storage.interfaces import disk_errors
+
+
+@dataclass(frozen=True)
+class Preparation:
+    prepared: PreparedAdapter
+    # What was found, converted and dropped, as rows of a table
+    findings: list[tuple[str, str]]
+    warnings: list[str]
+
+
+def prepare_adapter(
+    src: str, base: BaseCheckpoint, scratch: Path, *, max_size: int, label: str | None = None
+) -> Preparation:
+    """Writes only inside `scratch`. Messages call the adapter `label`, or `src` without one."""
+    folder = fetch_adapter(src, scratch, max_size=max_size, label=label)
+    return prepare_fetched(folder, base, max_size=max_size, label=label or src)
+
+
+def prepare_fetched(folder: Path, base: BaseCheckpoint, *, max_size: int, label: str) -> Preparation:
+    try:
+        return _prepare(folder, base, max_size)
+    except AdapterRefused as refusal:
+        raise AdapterRefused(f"{label}: {refusal}") from None
+
+
+def _prepare(folder: Path, base: BaseCheckpoint, max_size: int) -> Preparation:
+    # Deferred, because they import torch and transformers.
+    from lorahost.preparer.convert.fit_to_base import fit_to_base
+    from lorahost.preparer.convert.tokenizer_files import tokenizer_files
+    from lorahost.preparer.formats import read_adapter
+
+    parsed = read_adapter(folder, base, max_size)
+    parts, vocab_size = fit_to_base(parsed, base, max_size)
+    if not parts:
+        parsed.warnings.append(
+            "Its weights are all zero or equal the base's, so they change nothing. Check that it was saved "
+            "after training."
+        )
+    files = tokenizer_files(folder, base.folder, vocab_size, parsed)
+    if (folder / CODE_FILE).exists():
+        with disk_errors(CODE_FILE):
+            files[CODE_FILE] = (folder / CODE_FILE).read_bytes()
+        parsed.note("Code", CODE_FILE)
+    findings = [("Format", parsed.format), ("Kind", parsed.kind), *_describe(parts), *parsed.findings]
+    prepared = write_prepared(
+        folder.with_name("prepared.safetensors"),
+        parts,
+        base=base.layout.fingerprint,
+        base_vocab_size=base.layout.vocab_size,
+        vocab_size=vocab_size,
+        files=files,
+    )
+    return Preparation(prepared, findings, parsed.warnings)
+
+
+def _describe(parts: AdapterTensors) -> list[tuple[str, str]]:
+    ranks = {own[part].shape[-2] for own in parts.values() for part in ("a", "gate_a") if part in own}
+    leaves = sorted({name.rpartition(".")[2] for name in parts})
+    rows = [("Ranks", ", ".join(map(str, sorted(ranks))))] if ranks else []
+    return [*rows, ("Modules", f"{len(parts)}: {', '.join(leaves)}" if parts else "none")]

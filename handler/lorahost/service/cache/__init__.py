@@ -1,0 +1,1 @@
+"""Prepared adapters by digest: on the disk, in host memory and in device slots."""

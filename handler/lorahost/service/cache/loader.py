@@ -1,0 +1,75 @@
+"""Brings an adapter into the disk cache, from its source or from the registry, if this server can run it."""
+
+import asyncio
+import logging
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from lorahost.adapters.limits import AdapterLimits
+from lorahost.adapters.prepared import PreparedAdapter
+from lorahost.errors import AdapterRefused, StorageError
+from lorahost.preparer.prepare import Preparation
+from lorahost.service.cache.tiers import TieredCache
+from lorahost.service.metrics import Metrics
+from lorahost.storage.interfaces import disk_errors
+
+log = logging.getLogger(__name__)
+
+# (src, label, scratch folder); runs in another process.
+Prepare = Callable[[str, str, Path], Awaitable[Preparation]]
+
+
+class CacheLoader:
+    def __init__(
+        self, prepare: Prepare, limits: AdapterLimits, tiers: TieredCache, work: Path, metrics: Metrics
+    ) -> None:
+        self._prepare, self._limits, self._tiers = prepare, limits, tiers
+        self._work, self._metrics = work, metrics
+
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[Path]:
+        with disk_errors("The scratch folder"):
+            folder = Path(tempfile.mkdtemp(prefix="scratch-", dir=self._work))
+        try:
+            yield folder
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    @asynccontextmanager
+    async def from_source(self, src: str, label: str) -> AsyncIterator[Preparation]:
+        """It stays in the cache after the block only if something has claimed it."""
+        async with self.scratch() as folder:
+            with self._metrics.load_seconds.labels("disk").time():
+                preparation = await self._prepare(src, label, folder)
+            for warning in preparation.warnings:
+                log.warning("%s: %s", label, warning)
+            with self._tiers.using(preparation.prepared.digest):
+                await self.admit(preparation.prepared, label)
+                yield preparation
+
+    async def again_from_source(self, src: str, label: str, digest: str) -> None:
+        lost = f"{label} is no longer in this server's cache, and"
+        try:
+            async with self.from_source(src, label) as preparation:
+                unchanged = preparation.prepared.digest == digest
+        except AdapterRefused as refusal:
+            raise AdapterRefused(f"{lost} its source is refused now. {refusal}") from None
+        if not unchanged:
+            raise StorageError(f"{lost} its source has changed since it was read. Update the adapter.")
+
+    async def from_copy(self, download: Callable[[Path], PreparedAdapter], label: str) -> None:
+        """The caller is using the digest that `download` fetches."""
+        async with self.scratch() as folder:
+            with self._metrics.load_seconds.labels("disk").time():
+                prepared = await asyncio.to_thread(download, folder / "prepared.safetensors")
+            await self.admit(prepared, label)
+
+    async def admit(self, prepared: PreparedAdapter, label: str) -> None:
+        try:
+            await asyncio.to_thread(self._limits.check, prepared)
+        except AdapterRefused as refusal:
+            raise AdapterRefused(f"{label}: {refusal}") from None
+        self._tiers.add(prepared)
