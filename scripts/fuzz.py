@@ -114,25 +114,25 @@ def adapters(work: Path) -> Harness:
 def requests(_work: Path) -> Harness:
     from vllm.sampling_params import SamplingParams
 
-    from lorahost.api.adapter_selection import choose
+    from lorahost.api.adapter_selection import select_adapter
     from lorahost.api.json_body import parse_json
     from lorahost.api.protocols.lmi_tgi_parameters import Parameters
     from lorahost.engine.frontend.openai_layer import parse_request
-    from lorahost.engine.frontend.vllm_errors import vllm_errors
+    from lorahost.engine.frontend.vllm_errors import validation_errors
     from lorahost.settings import Settings
 
     settings = Settings(folder=Path())
 
     def run(data: bytes) -> None:
         body = parse_json(data)
-        choose(SimpleNamespace(headers={}, arguments={}), body)
+        select_adapter(SimpleNamespace(headers={}, arguments={}), body)
         if "inputs" not in body:
             parse_request(body, chat="messages" in body)
             return
         parameters = Parameters.read(body.get("parameters"))
         for tgi in (False, True):
-            for wanted in parameters.params(settings, tgi=tgi, streamed=False):
-                with vllm_errors():
+            for wanted in parameters.generation_params(settings, tgi=tgi, streamed=False):
+                with validation_errors():
                     SamplingParams(**wanted.sampling, max_tokens=wanted.max_new_tokens)
         parameters.check_as_tgi(zero_is_greedy=False)
 

@@ -46,7 +46,7 @@ def test_a_body_reads_as_the_standard_library_wrote_it(body, encoding):
 def test_any_parameters_are_honoured_or_refused(given):
     with suppress(InvalidRequest):
         parameters = Parameters.read(given)
-        assert len(parameters.params(SETTINGS, tgi=False, streamed=False)) == parameters.best_of
+        assert len(parameters.generation_params(SETTINGS, tgi=False, streamed=False)) == parameters.best_of
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,32 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(typed, load):
     assert load(typed) == clean
 
 
+@given(
+    value=st.text("a\u00e9\u00c3\u00a9\u00df\u4e0a\U0001f600", min_size=1, max_size=6),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "latin-1"]),
+)
+def test_a_value_reads_the_same_in_every_encoding(value, encoding):
+    with suppress(UnicodeEncodeError):
+        assert parse_properties(f"# caf\u00e9\nkey={value}\n".encode(encoding)) == {"key": value}
+
+
+@pytest.mark.parametrize(
+    ("data", "value"),
+    [
+        (b"", None),
+        (b"\xef\xbb\xbf", None),
+        (b"\xfe\xff" + "key=\u4e0a".encode("utf-16-be"), "\u4e0a"),
+        (b"\xef\xbb\xbfkey=caf\xe9", "caf\u00e9"),
+        (b"key=\x80\x9d", "\x80\x9d"),
+        (b'# <?xml encoding="koi8-r"?><meta charset="koi8-r">\nkey=caf\xe9', "caf\u00e9"),
+        # A shell has added a line end to a file that PowerShell wrote.
+        ("key=caf\u00e9\r\n".encode("utf-16") + b"\n", "caf\u00e9"),
+    ],
+)
+def test_odd_files_read_as_they_did_in_the_first_release(data, value):
+    assert parse_properties(data) == ({"key": value} if value else {})
+
+
 def test_precedence(load):
     def degree(*text, **variables):
         return load(*text, **variables).settings.tensor_parallel_degree

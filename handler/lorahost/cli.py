@@ -26,6 +26,8 @@ Name = Annotated[str, Argument(help="The adapter's name.")]
 Url = Annotated[str, Option(help="The server.", envvar="LORAHOST_URL")]
 Key = Annotated[str | None, Option(help="Its option.admin_key.", envvar="LORAHOST_ADMIN_KEY")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+# Those that `check` may import, and that an install made only for deploying does not have.
+_PACKAGES_OF_THE_ENGINE = ("torch", "transformers", "jinja2", "prometheus_client")
 _LOCAL = "http://127.0.0.1:8080"
 _SRC = "A folder or archive here, which is sent; or an s3:// location, a hub id or a path on the server."
 
@@ -162,7 +164,8 @@ def check(
         )
     for verdict in verdicts:
         typer.echo(f"{'REFUSED' if verdict.refusal else 'OK'}: {verdict.subject}")
-        _print_table(verdict.rows + [("Reason", verdict.refusal or "")] * bool(verdict.refusal), indent="  ")
+        reason = [("Reason", verdict.refusal)] if verdict.refusal else []
+        _print_table(verdict.rows + reason, indent="  ")
     raise typer.Exit(any(verdict.refusal for verdict in verdicts))
 
 
@@ -262,6 +265,10 @@ def main() -> None:
         app()
     except LorahostError as error:
         status = f"Error: {error}"
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in _PACKAGES_OF_THE_ENGINE:
+            raise
+        status = f"Error: This needs {package}. Install lorahost with its `cpu` or `gpu` extra."
     except SystemExit as ending:
         status = ending.code
     if isinstance(status, str):

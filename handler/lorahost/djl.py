@@ -11,32 +11,31 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from lorahost.api import adapter_routes
 from lorahost.api.call import Call, with_custom_attributes
+from lorahost.api.inference_routes import inference
+from lorahost.api.request_runner import RequestRunner
 from lorahost.errors import HungUp
+from lorahost.service.background_tasks import spawn_background
 from lorahost.startup.configuration import read_settings
 from lorahost.startup.launch import launch
+from lorahost.startup.open_service import open_service
 from lorahost.text import json_object
-
-if TYPE_CHECKING:
-    from lorahost.api.request_runner import RequestRunner
 
 __all__ = ["handle", "register_adapter", "unregister_adapter", "update_adapter"]
 
 _TRACKING = "request_tracking_id"
-_runner: "RequestRunner | None" = None
+_runner: RequestRunner | None = None
 _starting = asyncio.Lock()
 
 
 async def handle(inputs: Any) -> Any:
-    """The first call loads the model. Returns an `Output`, a stream of them, or None for an empty input."""
+    """Answers with an `Output`, a stream of them, or None if empty. The first call loads the model."""
     runner = await _started(inputs)
     if inputs.is_empty():
         return None
-    from lorahost.api.inference_routes import inference
-    from lorahost.service.background_tasks import spawn_background
-
     writer = _QueueWriter()
     call = _call(inputs, "handle", writer, _items(inputs, "adapter"), inputs.get_as_bytes("data"))
     call.dialect = "tgi" if runner.service.settings.tgi_compat else "djl"
@@ -69,7 +68,7 @@ async def unregister_adapter(inputs: Any) -> Any:
     return await _manage(inputs, "unregister")
 
 
-async def _started(inputs: Any) -> "RequestRunner":
+async def _started(inputs: Any) -> RequestRunner:
     global _runner
     async with _starting:
         if _runner is None:
@@ -78,19 +77,15 @@ async def _started(inputs: Any) -> "RequestRunner":
             # DJL's front end checks keys and owns the port.
             settings = settings.model_copy(update={"api_key": None, "admin_key": None})
             with ExitStack() as running:
-                service = await running.enter_context(launch(settings, forking=False)).open()
-                # Before multiprocessing's own exit handler, which would wait for the helper.
+                service = await open_service(running.enter_context(launch(settings, forking=False)))
+                # This runs before multiprocessing's own exit handler, which would wait for the engine.
                 atexit.register(running.pop_all().close)
-            from lorahost.api.request_runner import RequestRunner
-
             _runner = RequestRunner(service)
     return _runner
 
 
 async def _manage(inputs: Any, action: str) -> Any:
     runner = await _started(inputs)
-    from lorahost.api import adapter_routes
-
     named = {key: value for key in ("name", "src") if (value := inputs.get_property(key))}
     writer = _QueueWriter()
     call = _call(inputs, f"{action}_adapter", writer, named | _items(inputs, "preload", "pin"), b"")
@@ -102,17 +97,19 @@ async def _manage(inputs: Any, action: str) -> Any:
 
 @dataclass
 class _QueueWriter:
+    """A writer that queues a reply, for DJL's worker to take block by block."""
+
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
     streamed: bool = False
-    pieces: asyncio.Queue[tuple[bytes, bool]] = field(default_factory=asyncio.Queue)
+    blocks: asyncio.Queue[tuple[bytes, bool]] = field(default_factory=asyncio.Queue)
 
     async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None:
         self.status, self.streamed = status, streamed
         self.headers = {name.title(): value for name, value in headers.items() if name != "content-length"}
 
     async def write(self, data: bytes, *, last: bool) -> None:
-        self.pieces.put_nowait((data, last))
+        self.blocks.put_nowait((data, last))
 
 
 def _items(inputs: Any, *keys: str) -> dict[str, str]:
@@ -124,7 +121,7 @@ def _call(inputs: Any, route: str, writer: _QueueWriter, arguments: dict[str, st
         yield bytes(data)
 
     headers = with_custom_attributes({name: str(value) for name, value in inputs.get_properties().items()})
-    # Here it is how DJL chose this function.
+    # DJL sets this property to choose the function. It is not the caller's, whose would be refused.
     headers.pop("handler", None)
     return Call(route, "djl", headers, arguments, body(), writer)
 
@@ -132,7 +129,7 @@ def _call(inputs: Any, route: str, writer: _QueueWriter, arguments: dict[str, st
 async def _outputs(inputs: Any, writer: _QueueWriter) -> AsyncGenerator[Any, None]:
     output_class, last = importlib.import_module("djl_python.outputs").Output, False
     while not last:
-        data, last = await writer.pieces.get()
+        data, last = await writer.blocks.get()
         content = {"data": data.decode(errors="replace"), "last": str(last)}
         if writer.status != 200:
             content |= {"code": str(writer.status), "error": str(json_object(data)["error"])}

@@ -1,18 +1,24 @@
-"""Every failure that a user can mend. Messages name the cause and the fix, and are safe to show."""
+"""Every failure that a user can mend. Messages name the cause and the fix, and are safe to show.
+
+The classes' names are public: they are the `type` in an error's body. `api.error_responses` has the statuses.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pydantic import ValidationError
 
 
 class LorahostError(Exception):
-    """Rendered without a traceback, by the command line or as an HTTP reply."""
+    """A failure that the command line or an HTTP reply shows without a traceback."""
 
 
 class SettingsError(LorahostError):
-    pass
+    """A setting, a flag or a variable has a value that cannot be used."""
 
 
 class CheckpointError(LorahostError):
-    pass
+    """The base model's files are missing, damaged, or not what the settings ask for."""
 
 
 class StorageError(LorahostError):
@@ -20,7 +26,7 @@ class StorageError(LorahostError):
 
 
 class MissingFile(StorageError):
-    pass
+    """A file or a hub repository does not exist."""
 
 
 class StorageUnavailable(StorageError):
@@ -28,10 +34,12 @@ class StorageUnavailable(StorageError):
 
 
 class AdapterRefused(LorahostError):
-    pass
+    """The adapter cannot be served exactly, here or at all."""
 
 
 class UnknownAdapter(LorahostError):
+    """An inference request names an adapter that this server cannot find."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"No adapter is named {safe_repr(name)}. Register it with POST /adapters, "
@@ -40,7 +48,7 @@ class UnknownAdapter(LorahostError):
 
 
 class Conflict(LorahostError):
-    pass
+    """The call does not fit an adapter's present state, as when its name is taken."""
 
 
 class NoRoom(LorahostError):
@@ -60,41 +68,45 @@ class BadRequest(LorahostError):
 
 
 class WrongMethod(LorahostError):
-    pass
+    """The route exists, but not with that HTTP method."""
 
 
 class NotFound(LorahostError):
-    pass
+    """There is no such route, model or registration."""
 
 
 class TooLarge(LorahostError):
-    pass
+    """The request is past a limit on its size."""
 
 
 class Unauthorized(LorahostError):
-    pass
+    """The call lacks the key that its route needs."""
 
 
 class Forbidden(LorahostError):
-    pass
+    """The source of an adapter is outside option.adapter_sources."""
 
 
 class Overloaded(LorahostError):
-    pass
+    """Too much is running or waiting. Trying again shortly may work."""
 
 
 class ShuttingDown(LorahostError):
+    """The server takes no more work."""
+
     def __init__(self) -> None:
         super().__init__("The server is shutting down. Send the request again.")
 
 
 class HungUp(LorahostError):
+    """The caller has gone, so no reply is sent."""
+
     def __init__(self) -> None:
         super().__init__("The caller hung up or stopped reading.")
 
 
 class TimedOut(LorahostError):
-    pass
+    """The request has passed option.predict_timeout."""
 
 
 class GenerationFailed(LorahostError):
@@ -102,7 +114,20 @@ class GenerationFailed(LorahostError):
 
 
 class EngineError(LorahostError):
-    pass
+    """The engine did not start or has died, or lorahost has a bug."""
+
+
+class ChildFailed(Exception):
+    """A bug in one of the server's child processes. The message is that process's traceback."""
+
+
+@contextmanager
+def about_adapter(label: str) -> Iterator[None]:
+    """Starts the message of any refusal in the block with the adapter's label."""
+    try:
+        yield
+    except AdapterRefused as refusal:
+        raise AdapterRefused(f"{label}: {refusal}") from None
 
 
 def safe_repr(value: object, limit: int = 120) -> str:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from lorahost.errors import LorahostError
 from lorahost.settings.environment import variable
 
-# True of stock vLLM, and not of how it runs here.
+# vLLM's warnings that do not apply to the way that lorahost runs it. They are dropped.
 _NOT_APPLICABLE = (
     "is not found in LD_PRELOAD", "different tokenizers for different LoRAs", "triton-cpu is",
     "doesn't include CPU backend", "The global random seed", "Enforce eager set", "Inductor compilation was",
@@ -20,6 +20,8 @@ _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160
 
 
 class _Formatter(logging.Formatter):
+    """A formatter that writes a record and its `fields` as one line, of text or of JSON."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

@@ -99,3 +99,11 @@ def test_a_file_that_only_the_rust_library_rejects_is_refused(chatty, prepare, t
     edit_json(src / "tokenizer.json", normalizer={"type": "Precompiled", "precompiled_charsmap": "AAAA"})
     with pytest.raises(AdapterRefused, match="tokenizer does not load"):
         prepare(src)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "adapter_config.json"])
+def test_a_file_with_a_stray_byte_is_refused_and_not_read_as_latin_1(name, chatty, prepare, tmp_path):
+    src = shutil.copytree(chatty, tmp_path / "adapter")
+    (src / name).write_bytes((src / name).read_bytes() + b" \xe9 ")
+    with pytest.raises(AdapterRefused, match=f"{name} is not .* byte 0xe9"):
+        prepare(src)

@@ -30,12 +30,12 @@ def load(base, dtype, wrapper, slots):
     from vllm.model_executor.model_loader import get_model
     from vllm.v1.worker.cpu_model_runner import _set_torch_accelerator_to_noop
 
+    from lorahost.adapter_features import Feature
     from lorahost.engine.vllm_config import create_config
     from lorahost.engine.worker.lora import slot_manager
-    from lorahost.settings.schema import FEATURES
 
     buffers = {"version": "test", "embedding": "model.embed_tokens", "head": "lm_head", "vocab_size": 320}
-    buffers |= {"features": FEATURES, "token_rows": 8, "vocabulary_slots": 1}
+    buffers |= {"features": list(Feature), "token_rows": 8, "vocabulary_slots": 1}
     values = {"model": base, "dtype": dtype, "enforce_eager": True, "max_model_len": 256}
     values |= {"enable_lora": True, "max_loras": slots, "max_lora_rank": 16}
     config = create_config(values | {"additional_config": {"lorahost": buffers}})

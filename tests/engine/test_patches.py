@@ -1,5 +1,6 @@
 """Fails where vLLM has moved something that we patch or copy. docs/new-vllm.md says what to do then."""
 
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -11,14 +12,19 @@ import torch
 import vllm
 from vllm.lora.layers import LoRAMapping
 
-from lorahost.engine.frontend.client import Engine
+from lorahost.engine import patch_table
+from lorahost.engine.frontend.client import VllmEngine
 from lorahost.engine.option_values import describe_options
-from lorahost.engine.plugin import give_prompt_tokens_their_slots
+from lorahost.engine.patch import Patch
+from lorahost.engine.plugin import FATAL_MESSAGES
 from lorahost.engine.worker.cpu.punica import CpuPunica
+from lorahost.engine.worker.hooks import patch_prompt_logprobs_mapping
 from lorahost.engine.worker.lora.context import LoRAContext
 from lorahost.engine.worker.lora.slot_manager import SlotManager
+from lorahost.errors import EngineError
 from lorahost.settings.vllm_options import option_kinds
 
+ROOT = Path(__file__).parents[2]
 RUNNERS = ("v1/worker/gpu_model_runner.py", "v1/worker/gpu/model_runner.py")
 
 
@@ -34,7 +40,7 @@ def test_a_worker_that_ends_as_vllm_kills_it_does_not_fail_the_shutdown():
         asked.append(timeout)
         raise psutil.NoSuchProcess(1)
 
-    Engine.close(SimpleNamespace(_llm=SimpleNamespace(shutdown=shutdown)))
+    VllmEngine.close(SimpleNamespace(_llm=SimpleNamespace(shutdown=shutdown)))
     assert len(asked) == 1
 
 
@@ -58,6 +64,9 @@ def test_the_table_of_options_is_vllms():
         ),
         ("model_executor/layers/utils.py", "return layer.cpu_linear(x, weight, bias)", 1),
         ("model_executor/models/registry.py", "def _run_in_subprocess(", 1),
+        ("v1/engine/core.py", f'logger.exception("{FATAL_MESSAGES[0]}', 1),
+        ("v1/engine/core.py", f'logger.exception("{FATAL_MESSAGES[1]}', 2),
+        ("v1/executor/multiproc_executor.py", f'logger.exception("{FATAL_MESSAGES[2]}', 3),
     ],
 )
 def test_what_we_replace_is_still_there(path, text, count):
@@ -87,9 +96,101 @@ def test_the_gpus_runner_scores_each_prompt_token_with_its_own_slot(method, monk
     )
     batch = LoRAContext(CpuPunica(8, 8), config, buffers, torch.device("cpu"))
     batch.slot_ids[:] = [7, 5]
-    batch.begin(LoRAMapping((5, 5, 0, 7, 7, 7), (5, 0, 7)))
+    batch.begin_step(LoRAMapping((5, 5, 0, 7, 7, 7), (5, 0, 7)))
     for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
         monkeypatch.setattr(PromptLogprobsWorker, name, lambda _, head, hidden: head(hidden[1:5]))
-    give_prompt_tokens_their_slots(SimpleNamespace(lora_manager=SimpleNamespace(context=batch)))
+    patch_prompt_logprobs_mapping(None, batch, is_v2=True)
     getattr(PromptLogprobsWorker, method)(None, batch.align_head, torch.zeros(6, 4))
     assert batch.head_slots(4).tolist() == [1, -1, 0, 0]
+
+
+def engine_modules():
+    files = sorted((ROOT / "handler/lorahost/engine").rglob("*.py"))
+    return {path.name: ast.parse(path.read_text()) for path in files if path.name != "__init__.py"}
+
+
+@pytest.mark.parametrize("row", patch_table.ROWS, ids=lambda row: row.target)
+def test_the_target_of_each_row_is_there(row):
+    assert row.check() is not None
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "vllm.moved:name",
+        "vllm.outputs:Moved.add",
+        "vllm.outputs:RequestOutput.moved",
+        # A method reads this attribute of another object, which does not make it the class's own.
+        "vllm.outputs:RequestOutput.token_ids",
+    ],
+)
+def test_a_patch_whose_target_is_gone_fails_in_every_way_of_applying_it(target):
+    patch, instance = Patch(target, "server", "A test"), SimpleNamespace()
+
+    def method():
+        pass
+
+    method.__name__ = patch.name
+    for attempt in (
+        patch.check,
+        lambda: patch.apply(1),
+        lambda: patch.apply_to(instance, 1),
+        lambda: patch.overrides(method),
+    ):
+        with pytest.raises(EngineError, match=re.escape(target)):
+            attempt()
+    assert vars(instance) == {}
+
+
+def test_each_row_is_used():
+    used = {
+        node.attr
+        for tree in engine_modules().values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "patch_table"
+    }
+    named = [getattr(patch_table, name) for name in used]
+    rows = [
+        row for one in named for row in (one if isinstance(one, list) else [one]) if isinstance(row, Patch)
+    ]
+    assert sorted(rows, key=str) == sorted(patch_table.ROWS, key=str)
+
+
+def test_nothing_is_written_into_another_object_without_a_row():
+    written = set()
+    for name, tree in engine_modules().items():
+        for node in ast.walk(tree):
+            is_store = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_store and ast.unparse(node.value) != "self":
+                written.add(ast.unparse(node))
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr" and name != "patch.py":
+                written.add(ast.unparse(node))
+    ours = {
+        "env.cores",
+        "env.threads",
+        "manager.pins",
+        "packed.members",
+        "packed.vectors",
+        "self.context.in_use",
+    }
+    # What a replacement does in place of the function that it replaces, and one field of a request.
+    data = {
+        "layer.cpu_linear",
+        "layer.dequantised",
+        "packed.data",
+        "runner.lora_manager",
+        "request.truncation_side",
+    }
+    assert written == ours | data
+
+
+def test_the_docs_list_each_row():
+    lines = re.findall(
+        r"^\| (`.*`) \| (\w+) \| (.*) \|$", (ROOT / "docs/new-vllm.md").read_text(), re.MULTILINE
+    )
+    listed = [
+        (name, process, reason) for names, process, reason in lines for name in re.findall("`(.*?)`", names)
+    ]
+    assert sorted(listed) == sorted(
+        (row.target.partition(":")[2], row.process, row.reason) for row in patch_table.ROWS
+    )

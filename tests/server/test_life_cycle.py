@@ -12,7 +12,7 @@ import pytest
 from tests.server.conftest import assert_close
 from tests.support.commands import lorahost
 from tests.support.server import PROMPT, VERSION, Server, together, until, upload
-from tests.support.zoo_peft import WEIGHTS
+from tests.support.zoo_peft import WEIGHTS, make_lora
 
 
 def packed(folder, mode="w:gz"):
@@ -273,3 +273,28 @@ def test_registering_goes_on_after_the_helper_was_killed(folder, tenants):
         until(lambda: helper.status() == "zombie")
         server.register("a", tenants["a"])
         tenants.assert_served(server, "a", "a")
+
+
+def test_a_pinned_adapter_keeps_its_vocabulary_slot(sharded, tenants, tmp_path):
+    sources = {
+        name: make_lora(
+            tenants.base, tmp_path / name, seed=ord(name), target_modules=["lm_head"], use_dora=True
+        )
+        for name in "abc"
+    }
+    # Says which adapters the worker puts into slots.
+    logged = """
+from lorahost.engine.worker.lora.slot_manager import SlotManager
+activate = SlotManager._activate
+SlotManager._activate = lambda *all, keep: [print("activated", all[1], flush=True), activate(*all, keep)]
+"""
+    options = {"adapter_features": "vocabulary", "max_vocabulary_adapters": 2, "max_loras": 4}
+    with Server(sharded, before=logged, **options) as server:
+        for name, src in sources.items():
+            assert "warnings" not in server.register(name, src, pin=name == "a").json()
+        first = server.logprobs("a")
+        pinned = server.output.partition("activated")[2].split()[0]
+        together(lambda name: server.continuation(name, count=20), "bcbcbc")
+        assert server.logprobs("a") == first and server.output.count(f"activated {pinned}") == 1
+        (warning,) = server.admin("POST", "/adapters/b/update", pin=True).json()["warnings"]
+        assert "option.max_vocabulary_adapters=3" in warning and server.score("c").ok

@@ -117,6 +117,21 @@ def test_bodies_as_clients_send_them(server):
     )
 
 
+def test_bytes_that_are_not_text_are_refused_and_never_guessed(server):
+    for indent in (None, 2):
+        data = json.dumps({"inputs": "Gr\u00fc\u00dfe ?"}, ensure_ascii=False, indent=indent).encode()
+        reply = server.post("/invocations", data=data.replace(b"?", b"\xff"))
+        assert reply.status_code == 424 and "0xff" in reply.text
+
+    def plain(charset):
+        return server.post(
+            "/invocations", data=b"Gr\xfc\xdfe", headers={"Content-Type": f"text/plain{charset}"}
+        )
+
+    assert plain("").status_code == 424 and "UTF-8" in plain("").text
+    assert plain("; charset=ISO-8859-1").json() == invoke(server, "Gr\u00fc\u00dfe")
+
+
 def test_a_list_of_inputs_with_a_list_of_adapters(server):
     names = ["a", "", "b", "org/c"]
     assert invoke(server, [TEXT] * 4, adapters=names) == [invoke(server, adapters=name) for name in names]
@@ -257,6 +272,8 @@ def test_formatters_of_the_model_and_of_an_adapter(server, folder, tenants):
     assert "option.trust_adapter_code=true" in server.register("code", code.parent, status=424).text
     expected = {name: invoke(server, adapters=name, max_new_tokens=3)["generated_text"] for name in "ab"}
     with Server(folder, trust_adapter_code=True) as custom:
+        listed = custom.post("/invocations", {"question": [TEXT, TEXT], "adapters": ["b", "a"]})
+        assert listed.status_code == 424 and "'a' has formatters of its own" in listed.text
         question = {"question": TEXT}
         assert custom.post("/invocations", question | {"adapters": "b"}).json() == {"answer": expected["b"]}
         assert (

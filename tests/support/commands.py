@@ -19,9 +19,12 @@ def _run(*arguments):
 
 
 class Command:
-    """`cold` starts the installed command as a user does. Otherwise it is forked with vLLM imported."""
+    """`cold` starts the installed command as a user does. Otherwise it is forked with vLLM imported.
 
-    def __init__(self, *arguments, variables=None, cold=False):
+    `before` is code that such a fork runs first, to put a fault into lorahost or vLLM.
+    """
+
+    def __init__(self, *arguments, variables=None, cold=False, before=""):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         arguments, variables = [str(word) for word in arguments], dict(os.environ) | (variables or {})
         self._cold = cold
@@ -30,7 +33,7 @@ class Command:
             command = [Path(sys.executable).with_name("lorahost"), *arguments]
             self._process = subprocess.Popen(command, env=variables, stdout=self._log, stderr=self._log)
         else:
-            self._process = _forking.Process(target=_run, args=(arguments, variables, self._log.name))
+            self._process = _forking.Process(target=_run, args=(arguments, variables, self._log.name, before))
             self._process.start()
         self.pid = self._process.pid
 

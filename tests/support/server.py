@@ -62,14 +62,14 @@ def keys_under(prefix):
 class Server(Command):
     """Keyword arguments are `option.` settings."""
 
-    def __init__(self, folder=None, *flags, variables=None, cold=False, **options):
+    def __init__(self, folder=None, *flags, variables=None, cold=False, before="", **options):
         self.port, self._cache = free_port(), tempfile.TemporaryDirectory()
         self.url, self.cache = f"http://127.0.0.1:{self.port}", Path(self._cache.name)
         self.headers = {"X-Api-Key": key} if (key := options.get("admin_key")) else {}
         given = {f"OPTION_{name.upper()}": str(value) for name, value in options.items()}
         variables = {"LORAHOST_CACHE_DIR": str(self.cache)} | given | (variables or {})
         words = ["serve", *([folder] if folder else []), *flags, "--port", self.port]
-        super().__init__(*words, variables=variables, cold=cold)
+        super().__init__(*words, variables=variables, cold=cold, before=before)
 
     def __enter__(self):
         try:

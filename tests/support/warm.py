@@ -6,17 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lorahost.engine.process_setup import gc_paused, import_engine, set_up_process
+from lorahost.engine.process_setup import import_engine, set_up_process
+from lorahost.processes.imports import gc_paused
 from lorahost.settings import Settings
 
 
-def run(arguments, variables, log):
+def run(arguments, variables, log, before):
     os.environ.clear()
     os.environ.update(variables)
     with open(log, "ab") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     sys.argv = ["lorahost", *arguments]
+    exec(before, {})
     importlib.import_module("lorahost.cli").main()
 
 

@@ -1,1 +1,1 @@
-"""From an adapter as a trainer saved it to one prepared file, and where those files are kept."""
+"""What every process knows of adapters: their sources, their prepared form, limits and the registry."""

@@ -3,27 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from lorahost.adapter_features import FEATURES, Feature
 from lorahost.adapters.prepared import CODE_FILE, PreparedAdapter
-from lorahost.checkpoint.layout import Layout
+from lorahost.checkpoint.layout import FUSED, Layout
 from lorahost.errors import AdapterRefused
 from lorahost.settings import Settings
-from lorahost.settings.schema import FEATURES, LARGEST_RANK, Feature
+from lorahost.settings.schema import LARGEST_RANK
 
 # The only ranks that vLLM's kernels are built for.
 _ENGINE_RANKS = (8, 16, 32, 64, 128, 256, 320, LARGEST_RANK)
 _DEFAULT_RANK = 64
 _DEFAULT_ROWS = 256
 _LARGEST_VALUE = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
-_FEATURE_USES = {
-    "dora": "is a DoRA",
-    "ia3": "is an IA3",
-    "bias": "changes biases",
-    "norms": "replaces norms",
-    "tokens": "adds, removes or retrains tokens",
-    "vocabulary": "replaces the whole embedding or head",
-}
 SHARED_INPUT = "vLLM gives it one input with other projections, so remove it from `feedforward_modules`"
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 @dataclass(frozen=True)
@@ -38,6 +30,8 @@ class Reservation:
 
 @dataclass(frozen=True)
 class AdapterLimits:
+    """What one server can run: its base, its buffers, its type, and the layers that it cannot adapt."""
+
     layout: Layout
     reserved: Reservation
     dtype: str
@@ -46,6 +40,7 @@ class AdapterLimits:
     unsupported: dict[str, str]
 
     def check(self, adapter: PreparedAdapter) -> None:
+        """Raises the adapter's refusal, unless this server can run it."""
         summary = adapter.summary
         if summary.base != self.layout.fingerprint:
             raise AdapterRefused("It was prepared for another base model. Update it from its source.")
@@ -61,7 +56,7 @@ class AdapterLimits:
             )
         if missing := [name for name in summary.features if name not in self.reserved.features]:
             line = ",".join(name for name in FEATURES if name in self.reserved.features or name in missing)
-            uses = " and ".join(_FEATURE_USES[name] for name in missing)
+            uses = " and ".join(FEATURES[name].effect for name in missing)
             raise AdapterRefused(
                 f"It {uses}, which is off here. Set option.adapter_features={line} and restart."
             )
@@ -91,30 +86,30 @@ def engine_rank(rank: int) -> int:
 
 
 def reserve(settings: Settings, layout: Layout, at_start: Iterable[PreparedAdapter]) -> Reservation:
-    """Whatever the settings leave open is sized to fit the start-up adapters."""
+    """Sizes the buffers by the settings, and where those are unset, to fit the start-up adapters."""
     adapters = list(at_start)
     rank = settings.max_lora_rank or max([_DEFAULT_RANK, *(adapter.summary.rank for adapter in adapters)])
     features = settings.adapter_features
     if features is None:
         features = frozenset(name for adapter in adapters for name in adapter.summary.features)
-    if "vocabulary" in features:
-        features |= {"tokens"}
+    features |= {implied for feature in features for implied in FEATURES[feature].implies}
     rows = settings.max_added_tokens
     if rows is None:
         rows = max([_DEFAULT_ROWS, *(_rows_needed(adapter, layout) for adapter in adapters)])
-    return Reservation(engine_rank(rank), features, rows if "tokens" in features else 0)
+    return Reservation(engine_rank(rank), features, rows if Feature.TOKENS in features else 0)
 
 
 def unsupported_by_settings(settings: Settings, layout: Layout, *, on_cpu: bool) -> dict[str, str]:
+    """The entries of `AdapterLimits.unsupported` that are known without an engine."""
     unsupported = {}
     targets = set(settings.lora_target_modules or ())
     # vLLM keeps these in one layer, so naming one of them turns all on.
-    for fused, members in _FUSED.items():
+    for fused, members in FUSED.items():
         if targets & {fused, *members}:
             targets |= {fused, *members}
     for name, module in layout.modules.items():
         suffix = name.rpartition(".")[2]
-        if any(suffix in members for members in _FUSED.values()):
+        if any(suffix in members for members in FUSED.values()):
             unsupported[f"{name}:input_scale"] = SHARED_INPUT
         if module.kind == "experts" and on_cpu:
             unsupported[name] = "vLLM has no kernels for LoRA on experts on a CPU; serve it on a GPU"

@@ -25,9 +25,9 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from lorahost.adapter_features import Feature, feature_of
 from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
 from lorahost.errors import AdapterRefused, StorageError
-from lorahost.settings.schema import Feature
 from lorahost.storage.folder import FolderStorage
 from lorahost.storage.interfaces import disk_errors
 
@@ -40,17 +40,9 @@ CODE_FILE = "model.py"
 # module -> part -> tensor
 AdapterTensors = dict[str, dict[str, "Tensor"]]
 
-_FEATURE_OF_PART: dict[str, Feature] = {
-    "magnitude": "dora",
-    "input_scale": "ia3",
-    "output_scale": "ia3",
-    "bias": "bias",
-    "rows": "tokens",
-}
-
 
 class Summary(BaseModel):
-    """All that is needed to tell whether a given server can run the adapter."""
+    """A prepared adapter's metadata: all that is needed to tell whether a server can run it."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -66,6 +58,8 @@ class Summary(BaseModel):
 
 @dataclass(frozen=True)
 class PreparedAdapter:
+    """A prepared adapter's file on the local disk, with what its header says."""
+
     path: Path
     digest: str
     size: int
@@ -75,7 +69,7 @@ class PreparedAdapter:
     def header(self) -> SafetensorsHeader:
         return read_header(FolderStorage(self.path.parent, "the adapter cache"), self.path.name)
 
-    def is_whole(self) -> bool:
+    def is_intact(self) -> bool:
         try:
             return open_prepared(self.path).digest == self.digest
         except StorageError:
@@ -86,6 +80,16 @@ class PreparedAdapter:
         with disk_errors("The prepared adapter"), self.path.open("rb") as file:
             file.seek(span.offset)
             return file.read(span.size)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A newly prepared adapter, with what its owner should be told about it."""
+
+    prepared: PreparedAdapter
+    # What was found, converted and dropped, as rows of a table
+    findings: list[tuple[str, str]]
+    warnings: list[str]
 
 
 def peak_of(tensor: "Tensor") -> float:
@@ -103,13 +107,13 @@ def write_prepared(
     vocab_size: int,
     files: Mapping[str, bytes],
 ) -> PreparedAdapter:
-    """`base` is the layout's fingerprint. Empties `parts`, to hold one copy of the adapter at most."""
+    """Writes the file. `base` is the layout's fingerprint. Empties `parts`, so that memory holds one copy."""
     import torch
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     tensors: dict[str, Tensor] = {}
-    features: set[Feature] = {"tokens"} if vocab_size != base_vocab_size else set()
+    features: set[Feature] = {Feature.TOKENS} if vocab_size != base_vocab_size else set()
     rank, rows, peak = 0, 0, (0.0, "")
     while parts:
         module, own = parts.popitem()
@@ -120,10 +124,8 @@ def write_prepared(
                 peak = max(peak, (peak_of(tensor), key))
             if part == "a" or part.endswith("_a"):
                 rank = max(rank, tensor.shape[-2])
-            elif part == "weight":
-                features.add("vocabulary" if tensor.ndim == 2 else "norms")
-            elif part in _FEATURE_OF_PART:
-                features.add(_FEATURE_OF_PART[part])
+            elif feature := feature_of(part, tensor.ndim):
+                features.add(feature)
                 rows = max(rows, len(tensor) if part == "rows" else 0)
     for name, content in files.items():
         tensors[f":{name}"] = torch.frombuffer(bytearray(content or b"\n"), dtype=torch.uint8)

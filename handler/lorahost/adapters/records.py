@@ -1,4 +1,4 @@
-"""What a name stands for."""
+"""An adapter's name, and the registration that it stands for."""
 
 from typing import Annotated
 
@@ -14,6 +14,8 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Version(BaseModel):
+    """One version of an adapter: the digest of its prepared file, and the source that it was read from."""
+
     model_config = ConfigDict(frozen=True)
 
     digest: Digest
@@ -21,6 +23,8 @@ class Version(BaseModel):
 
 
 class Record(BaseModel):
+    """An adapter's registration: its current and previous version, and whether to preload and pin it."""
+
     model_config = ConfigDict(frozen=True)
 
     current: Version
@@ -40,7 +44,7 @@ def is_name(name: str) -> bool:
 def checked_name(name: str) -> str:
     if not is_name(name):
         raise BadRequest(
-            f"{safe_repr(name)} cannot name an adapter. Use 1 to {LONGEST_NAME} printable characters, with no "
-            "space at either end."
+            f"{safe_repr(name)} cannot name an adapter. Use 1 to {LONGEST_NAME} printable characters, with "
+            "no space at either end."
         )
     return name

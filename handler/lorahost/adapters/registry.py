@@ -25,10 +25,12 @@ _REMEMBERED_CHANGES = 64
 
 
 class DamagedContent(StorageError):
-    pass
+    """The registry's copy of a prepared adapter is missing, or is not what its digest says."""
 
 
 class Index(BaseModel):
+    """The registry's index.json: every registration, and the file of each version."""
+
     model_config = ConfigDict(frozen=True)
 
     format: int = FORMAT
@@ -49,6 +51,8 @@ class Index(BaseModel):
 
 
 class Snapshot(NamedTuple):
+    """The index as it was read or written at one moment."""
+
     state: Index
     # The index file's version; None while there is no file.
     version: str | None
@@ -113,7 +117,7 @@ def parse_index(data: bytes) -> Index:
 
 
 class Registry:
-    """Every method blocks."""
+    """The registry's files in a folder or in S3. Every method blocks."""
 
     def __init__(self, location: str) -> None:
         self._storage = open_storage(location, "the adapter registry")
@@ -138,7 +142,7 @@ class Registry:
         return Snapshot(parse_index(found[0]), found[1]) if found else known
 
     def write(self, index: Index, over: Snapshot) -> Snapshot | None:
-        """None if the index is no longer `over`: another writer came first, or this write landed twice."""
+        """Replaces the index `over`. None if it is there no more: another write, or this one, has landed."""
         data = index.model_dump_json().encode()
         if len(data) > MAX_INDEX_BYTES:
             raise NoRoom(

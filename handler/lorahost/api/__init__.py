@@ -1,1 +1,1 @@
-"""Wire formats and routes. `boundary` is the one place that turns failures into replies."""
+"""Wire formats and routes. Runs in the server process, and imports no vLLM."""

@@ -24,6 +24,8 @@ _ARCHIVE_STARTS = (b"\x1f\x8b", b"PK")
 
 
 class _Arguments(BaseModel):
+    """The arguments of all adapter routes, from the path, the query and the body."""
+
     # DJL passes other arguments on to its handler, so callers may send some.
     model_config = ConfigDict(extra="ignore")
 
@@ -99,8 +101,8 @@ async def _request(
 ) -> AsyncIterator[tuple[AdapterAdmin, _Arguments, AdapterSource | None]]:
     check_model(service, call)
     adapters = service.adapters
-    iter_body, start = call.iter_body(service.settings.max_adapter_size, "max_adapter_size"), b""
-    while not _is_archive(start) and (block := await anext(iter_body, None)) is not None:
+    body, start = call.iter_body(service.settings.max_adapter_size, "max_adapter_size"), b""
+    while not _is_archive(start) and (block := await anext(body, None)) is not None:
         start += block
         if len(start) > _LONGEST_ARGUMENTS and not _is_archive(start):
             raise TooLarge("The body is neither an archive nor arguments of up to 64 KiB.")
@@ -117,7 +119,7 @@ async def _request(
         path = folder / "upload.tar"
         with disk_errors("The upload"), path.open("wb") as file:
             await asyncio.to_thread(file.write, start)
-            async for block in iter_body:
+            async for block in body:
                 await asyncio.to_thread(file.write, block)
         yield adapters.admin, given, path
 

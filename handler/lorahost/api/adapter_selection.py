@@ -10,15 +10,16 @@ IDENTIFIER = "x-amzn-sagemaker-adapter-identifier"
 _SOURCES = ("hub", "local", "s3")
 
 
-def choose(call: Call, body: dict[str, Any]) -> AdapterRef | list[AdapterRef | None] | None:
-    """A list has one choice for each input. None is the base model."""
+def select_adapter(call: Call, body: dict[str, Any]) -> AdapterRef | list[AdapterRef | None] | None:
+    """The adapter that the request names, or a list with one for each input. None is the base model."""
     if named := call.headers.get(IDENTIFIER) or call.arguments.get("adapter"):
         return AdapterRef(named)
     adapters = body.get("adapters")
-    if isinstance(adapters, list) and adapters:
+    if isinstance(adapters, list):
         refs = [_named("adapters", name) for name in adapters]
-        return refs[0] if len(refs) == 1 else refs
-    if ref := _named("adapters", adapters or None if isinstance(adapters, list) else adapters):
+        if refs:
+            return refs[0] if len(refs) == 1 else refs
+    elif ref := _named("adapters", adapters):
         return ref
     parameters = body.get("parameters")
     if isinstance(parameters, dict) and (ref := _named("adapter_id", parameters.get("adapter_id"))):

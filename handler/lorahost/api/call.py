@@ -20,13 +20,18 @@ STALL_SECONDS = 30.0
 
 
 class ResponseWriter(Protocol):
+    """The place that a reply is written to: an HTTP connection, or DJL's worker."""
+
     async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None: ...
 
     async def write(self, data: bytes, *, last: bool) -> None: ...
 
 
 def with_custom_attributes(headers: Mapping[str, str]) -> dict[str, str]:
-    """In lower case. SageMaker drops other headers, so DJL takes each `key=value` in this one as one."""
+    """The headers in lower case, and as further headers each `key=value` of SageMaker's custom attributes.
+
+    SageMaker drops other headers, so this is how DJL's callers send them.
+    """
     lowered = {name.lower(): value for name, value in headers.items()}
     pairs = (item.partition("=") for item in lowered.get(CUSTOM_ATTRIBUTES, "").split(";"))
     return {name.strip().lower(): value.strip() for name, equals, value in pairs if equals} | lowered
@@ -41,15 +46,19 @@ def encode(value: Any) -> bytes:
 
 @dataclass
 class Call:
+    """One request, and the means to reply to it."""
+
     route: str
     dialect: Dialect
     headers: dict[str, str]
-    # The query's arguments, under those of the path.
+    # The query's arguments, and the path's with the prefix `path_`.
     arguments: dict[str, str]
     body: AsyncIterator[bytes]
     writer: ResponseWriter
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     adapter: str | None = None
+    # In bytes, once `read` has read it.
+    body_size: int = 0
     reply_headers: dict[str, str] = field(default_factory=dict)
     # None until the reply has begun.
     status: int | None = None
@@ -57,14 +66,14 @@ class Call:
     # What else a stream's last line holds if it fails.
     failed_stream: dict[str, Any] = field(default_factory=dict)
     deadline: asyncio.Timeout | None = None
-    # Seconds that the deadline moves on by whenever a stream does.
+    # Each line of a stream sets the deadline this many seconds ahead.
     idle_timeout: float | None = None
     ended_by: LorahostError | None = None
-    # Told of each piece of the body that is kept in memory; may refuse it.
-    buffered: Callable[[int], None] = lambda size: None
+    # Is given the size of each block of the body that is kept in memory, and may refuse it.
+    count_body_bytes: Callable[[int], None] = lambda size: None
 
     def end(self, reason: LorahostError) -> None:
-        """From another task: interrupts the call wherever it is waiting."""
+        """Interrupts the call wherever it is waiting. Another task calls this."""
         if self.deadline and not self.deadline.expired() and not self.ended_by:
             self.ended_by = reason
             self.deadline.reschedule(0)
@@ -84,11 +93,13 @@ class Call:
             raise BadRequest("A request may not choose its `handler`. Remove that header or attribute.")
         data = bytearray()
         async for block in self.iter_body(limit, "max_request_size"):
-            self.buffered(len(block))
+            self.count_body_bytes(len(block))
             data += block
+        self.body_size = len(data)
         return bytes(data)
 
     def answered_by(self, versions: list[str]) -> None:
+        """Names in the reply's headers the adapter versions that answer."""
         self.reply_headers["x-lorahost-adapter-version"] = listed = ",".join(versions)
         # The only header that reaches a caller through SageMaker, and one of limited length.
         self.reply_headers[CUSTOM_ATTRIBUTES] = f"adapter-version={listed}"[:1024]
@@ -99,7 +110,7 @@ class Call:
         await self._write(data, last=True)
 
     async def emit(self, framing: Framing, value: Any) -> None:
-        """One line of a stream. The reply begins with the first, so that earlier failures get a status."""
+        """Writes one line of a stream. The reply begins only then, so that earlier failures get a status."""
         if self.status is None:
             self.framing = framing
             await self._start(200, {"content-type": _CONTENT_TYPES[framing], "cache-control": "no-cache"})

@@ -7,6 +7,8 @@ from lorahost.api.call import Call
 
 
 class Codes(NamedTuple):
+    """The status of one kind of failure in each dialect."""
+
     djl: int
     tgi: int
     openai: int

@@ -12,6 +12,7 @@ from lorahost.api.request_runner import RequestRunner
 from lorahost.api.routes import build_router
 from lorahost.errors import EngineError
 from lorahost.startup.launch import LaunchedEngine
+from lorahost.startup.open_service import open_service
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +24,16 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server without its signal handlers."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would stop listening at once, where /ping has to go on answering, with a failure."""
+        """Leaves signals to `run_server`. uvicorn would stop listening, and /ping must answer 503."""
         yield
 
 
 async def run_server(launched: LaunchedEngine) -> None:
-    service = await launched.open()
+    service = await open_service(launched)
     settings, runner, stopping = service.settings, RequestRunner(service), asyncio.Event()
     signal.setitimer(signal.ITIMER_REAL, 0)
     for number in (signal.SIGTERM, signal.SIGINT):

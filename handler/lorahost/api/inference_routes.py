@@ -1,8 +1,9 @@
 """The inference routes: read the body, choose the adapter, and pass it to the body's protocol."""
 
+from email.message import Message
 from typing import Any, Literal
 
-from lorahost.api.adapter_selection import choose
+from lorahost.api.adapter_selection import select_adapter
 from lorahost.api.call import Call, Framing
 from lorahost.api.json_body import read_json
 from lorahost.api.protocols.lmi_tgi import RouteOptions, generate_text, wants_events
@@ -14,22 +15,24 @@ from lorahost.text import decode
 
 Schema = Literal["prompt", "inputs", "messages"]
 _SCHEMAS: tuple[Schema, ...] = ("prompt", "inputs", "messages")
+# The charsets beside Unicode that a plain-text body may declare. Some Java clients do so by default.
+_LATIN_CHARSETS = ("iso-8859-1", "latin-1", "latin1", "windows-1252")
 
 
 def inference(schema: Schema | None = None, route: RouteOptions | None = None) -> Handler:
-    """Without a schema the body's shape picks one, as on DJL's routes."""
+    """The handler of an inference route. Without a schema, the body's keys choose one, as in DJL."""
 
     async def handler(service: Service, call: Call) -> None:
         check_model(service, call)
         compatible = service.settings.tgi_compat
         body = await _read_body(service, call)
-        chosen = choose(call, body)
+        chosen = select_adapter(call, body)
         one, each = (None, chosen) if isinstance(chosen, list) else (chosen, None)
         call.adapter = one.name[:256] if one else None
         async with service.lease(one, counted=not each) as lease:
             if lease.version:
                 call.answered_by([lease.version])
-            body = await lease.formatters.format_input(body, lease.model.text.tokenizer)
+            body = await lease.formatters.format_input(body, lease.session.tokenizer)
             found = _schema_of(body, schema)
             if found == "inputs":
                 own = route or RouteOptions(tgi=compatible, in_array=compatible)
@@ -52,7 +55,7 @@ def inference(schema: Schema | None = None, route: RouteOptions | None = None) -
 
 
 def check_model(service: Service, call: Call) -> None:
-    """For DJL's routes under a model's name, which by default is its folder's."""
+    """Refuses a route under the name of another model. In DJL that name is by default the folder's."""
     name = call.arguments.get("path_model", "")
     if name not in service.base_names | {"model", service.settings.folder.name}:
         raise NotFound(
@@ -63,8 +66,18 @@ def check_model(service: Service, call: Call) -> None:
 async def _read_body(service: Service, call: Call) -> dict[str, Any]:
     data = await call.read(service.settings.max_request_size)
     if call.headers.get("content-type", "").lower().startswith("text/plain") and data[:1] != b"{":
-        return {"inputs": decode(data)}
+        return {"inputs": _plain_text(data, call.headers["content-type"])}
     return await read_json(data)
+
+
+def _plain_text(data: bytes, content_type: str) -> str:
+    header = Message()
+    header["content-type"] = content_type
+    charset = header.get_content_charset("")
+    try:
+        return data.decode(charset) if charset in _LATIN_CHARSETS else decode(data)
+    except UnicodeDecodeError as error:
+        raise MalformedRequest(f"The body cannot be read as text ({error}). Send it as UTF-8.") from None
 
 
 def _schema_of(body: object, required: Schema | None) -> Schema:

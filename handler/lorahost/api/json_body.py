@@ -12,11 +12,12 @@ from lorahost.text import decode
 MAX_DEPTH = 64
 MAX_CONTAINERS = 200_000
 MAX_VALUES = 2_000_000
-_SMALL_BODY = 2**16
+# A larger body is parsed in a thread, so that the event loop goes on.
+SMALL_BODY = 2**16
 
 
 async def read_json(data: bytes) -> dict[str, Any]:
-    return parse_json(data) if len(data) < _SMALL_BODY else await asyncio.to_thread(parse_json, data)
+    return parse_json(data) if len(data) < SMALL_BODY else await asyncio.to_thread(parse_json, data)
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def parse_json(data: bytes) -> dict[str, Any]:
             f"The body has more than {MAX_CONTAINERS:,} brackets or {MAX_VALUES:,} commas. Split it."
         )
     try:
-        value = from_json(data if data.startswith(b'{"') else decode(data), allow_inf_nan=False)
+        value = from_json(decode(data), allow_inf_nan=False)
     except ValueError as error:
         raise MalformedRequest(f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

@@ -9,11 +9,12 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from lorahost.api import adapter_routes, status_routes
+from lorahost.api.authentication import RouteKind
 from lorahost.api.call import STALL_SECONDS, Call, Dialect, with_custom_attributes
 from lorahost.api.inference_routes import inference
 from lorahost.api.protocols.lmi_tgi import RouteOptions
 from lorahost.api.protocols.sagemaker_runtime import emulate_sagemaker_runtime
-from lorahost.api.request_runner import Access, Handler, RequestRunner
+from lorahost.api.request_runner import Handler, RequestRunner
 from lorahost.errors import HungUp, NotFound, WrongMethod
 from lorahost.service.service import Service
 
@@ -22,9 +23,9 @@ def build_router(runner: RequestRunner) -> Router:
     routes = []
     djl: Dialect = "tgi" if runner.service.settings.tgi_compat else "djl"
 
-    def add(methods: str, path: str, handler: Handler, access: Access, dialect: Dialect) -> None:
+    def add(methods: str, path: str, handler: Handler, kind: RouteKind, dialect: Dialect) -> None:
         name = path.replace("path_", "").replace(":path", "")
-        routes.append(Route(path, _Endpoint(runner, name, handler, access, dialect), methods=methods.split()))
+        routes.append(Route(path, _Endpoint(runner, name, handler, kind, dialect), methods=methods.split()))
 
     runtime = ("/endpoints/{endpoint}/invocations", "/endpoints/{endpoint}/invocations-response-stream")
     for path in ("/invocations", "/predictions/{path_model:path}", "/models/{path_model}/invoke", *runtime):
@@ -32,15 +33,15 @@ def build_router(runner: RequestRunner) -> Router:
     add("POST", "/v1/completions", inference("prompt"), "inference", "openai")
     add("POST", "/v1/chat/completions", inference("messages"), "inference", "openai")
     for path, streamed in (("/", None), ("/generate", False), ("/generate_stream", True)):
-        route = RouteOptions(tgi=True, strict=True, in_array=path == "/", streamed=streamed)
-        add("POST", path, inference("inputs", route), "inference", "tgi")
+        options = RouteOptions(tgi=True, strict=True, in_array=path == "/", streamed=streamed)
+        add("POST", path, inference("inputs", options), "inference", "tgi")
 
     add("GET POST", "/ping", status_routes.ping, "probe", djl)
     add("GET", "/health", status_routes.ping, "probe", "tgi")
     add("GET", "/", status_routes.ping, "probe", "tgi")
     add("GET", "/info", status_routes.info, "info", "tgi")
     add("GET", "/v1/models", status_routes.models, "info", "openai")
-    add("GET", "/metrics", status_routes.metrics, "watch", "djl")
+    add("GET", "/metrics", status_routes.metrics, "metrics", "djl")
 
     for root in ("/adapters", "/models/{path_model}/adapters"):
         add("POST", root, adapter_routes.register, "admin", "djl")
@@ -61,10 +62,12 @@ def build_router(runner: RequestRunner) -> Router:
 
 @dataclass(frozen=True)
 class _Endpoint:
+    """The ASGI application of one route."""
+
     runner: RequestRunner
     path: str
     handler: Handler
-    access: Access
+    kind: RouteKind
     dialect: Dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -79,15 +82,15 @@ class _Endpoint:
         if self.path.startswith("/endpoints/"):
             emulate_sagemaker_runtime(call, event_stream=self.path.endswith("-stream"))
 
-        async def watch() -> None:
+        async def end_on_disconnect() -> None:
             await received.wait()
             await receive()
             call.end(HungUp())
 
         # A change to an adapter runs to its end, whether or not its caller waits.
-        watching = asyncio.create_task(watch()) if self.access == "inference" else None
+        watching = asyncio.create_task(end_on_disconnect()) if self.kind == "inference" else None
         try:
-            await self.runner.handle(call, self.handler, self.access)
+            await self.runner.handle(call, self.handler, self.kind)
         finally:
             if watching:
                 watching.cancel()
@@ -109,6 +112,8 @@ async def _body(receive: Receive, received: asyncio.Event) -> AsyncIterator[byte
 
 @dataclass(frozen=True)
 class _HttpWriter:
+    """A reply over ASGI."""
+
     send: Send
 
     async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None:

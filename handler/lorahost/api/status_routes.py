@@ -6,8 +6,8 @@ from contextlib import suppress
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from lorahost import __version__
+from lorahost.api.authentication import has_key
 from lorahost.api.call import Call
-from lorahost.api.request_runner import has_key
 from lorahost.service.background_tasks import spawn_background
 from lorahost.service.service import Service
 
@@ -27,8 +27,8 @@ async def info(service: Service, call: Call) -> None:
             "max_concurrent_requests": settings.job_queue_size,
             "max_best_of": settings.max_best_of,
             "max_stop_sequences": settings.max_stop_sequences,
-            "max_input_tokens": service.engine.text.max_input_tokens,
-            "max_total_tokens": service.engine.max_tokens,
+            "max_input_tokens": service.engine.max_input_tokens,
+            "max_total_tokens": service.engine.max_model_len,
             "validation_workers": 1,
             "max_client_batch_size": settings.max_choices,
             "router": "lorahost",
@@ -47,7 +47,7 @@ async def models(service: Service, call: Call) -> None:
         "object": "model",
         "created": 0,
         "owned_by": "lorahost",
-        "max_model_len": service.engine.max_tokens,
+        "max_model_len": service.engine.max_model_len,
     }
     names = sorted(service.adapters.catalog.records) if listed else []
     cards = [{"id": name, "parent": None if name == base else base} for name in (base, *names)]

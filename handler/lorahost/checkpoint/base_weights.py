@@ -18,6 +18,8 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class BaseWeights:
+    """A reader of the base's parameters, one at a time."""
+
     def __init__(self, model: ModelFiles, staged: Path, layout: Layout) -> None:
         self._model = model
         self._staged = staged
@@ -25,7 +27,7 @@ class BaseWeights:
         self._storage: Storage = model.streamed_from or FolderStorage(staged, "the base model")
 
     def read(self, name: str) -> torch.Tensor | None:
-        """None if the base does not keep that parameter in floats."""
+        """One parameter by its transformers name. None if the base does not keep it in floats."""
         if self._model.manifest and self._model.chunks:
             tensor = self._from_chunks(self._model.chunks, self._model.manifest, name)
         else:
@@ -35,7 +37,7 @@ class BaseWeights:
         return tensor if tensor is not None and tensor.dtype in _FLOATS else None
 
     def resolved_layout(self) -> Layout:
-        """transformers and vLLM both untie a checkpoint that ships a head unlike its embedding."""
+        """The layout, untied if the checkpoint ships a head unlike its embedding, as transformers does."""
         layout = self._layout
         if not layout.tied or self._model.manifest:
             return layout

@@ -20,12 +20,14 @@ _WRITES_IN_FLIGHT = 8
 
 
 class Destination(Protocol):
+    """The memory that a rank's chunks are read into."""
+
     def receive(self, chunk: Chunk) -> AbstractContextManager[Sequence[memoryview]]:
         """Memory to read the chunk into. A block that ends without an error has delivered it."""
 
 
 class ChunkCache(Protocol):
-    """Chunks that were fetched ahead."""
+    """Chunks that were fetched before the loader asked for them."""
 
     def take(self, chunk: Chunk, targets: Sequence[memoryview]) -> bool: ...
 

@@ -16,6 +16,8 @@ _HUGE_PAGE = 2 * 2**20
 
 
 class InPlace:
+    """A destination on the CPU, where chunks are read straight into the parameters."""
+
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._memory = {name: bytes_of(tensor) for name, tensor in tensors.items()}
         for tensor in tensors.values():
@@ -30,6 +32,8 @@ class InPlace:
 
 
 class Device(Protocol):
+    """The calls that copying to a GPU needs, so that tests can stand in for one."""
+
     def pinned_buffer(self, size: int) -> torch.Tensor: ...
 
     def start_copies(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
@@ -37,6 +41,8 @@ class Device(Protocol):
 
 
 class Cuda:
+    """A GPU, with a stream of its own for the copies."""
+
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         # Constructors may still be filling these parameters on the default stream.
@@ -54,7 +60,7 @@ class Cuda:
 
 
 class ThroughPinnedPool:
-    """A buffer is reused only once the copies out of it have finished."""
+    """A destination on a GPU, reached through pinned buffers. Each is reused once its copies are done."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], device: Device, buffers: int, size: int) -> None:
         self._memory = {name: tensor.detach().view(-1).view(torch.uint8) for name, tensor in tensors.items()}
@@ -84,7 +90,7 @@ class ThroughPinnedPool:
 
 
 def prefer_huge_pages(tensor: torch.Tensor) -> None:
-    """Faulting fresh memory in 4 KiB at a time costs more than reading the bytes that fill it."""
+    """Asks for huge pages, as faulting memory in 4 KiB at a time costs more than reading what fills it."""
     if tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         length = tensor.data_ptr() + tensor.nbytes - start

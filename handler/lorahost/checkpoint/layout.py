@@ -9,10 +9,14 @@ from typing import Any, Literal
 from lorahost.errors import CheckpointError
 
 ModuleKind = Literal["linear", "embedding", "head", "norm", "experts", "other"]
+# The projections that some models, and vLLM always, keep in one matrix.
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 @dataclass(frozen=True)
 class ModuleSpec:
+    """The kind and shape of one of the base's modules."""
+
     kind: ModuleKind
     # linear and head: (out, in). embedding: (vocabulary, hidden). norm: (size,).
     # experts: (experts, intermediate, hidden), with gate and up stacked in `gate_up_proj`.
@@ -22,6 +26,8 @@ class ModuleSpec:
 
 @dataclass(frozen=True)
 class Layout:
+    """The modules of the base that have parameters, by their transformers names."""
+
     model_type: str
     modules: dict[str, ModuleSpec]
     embedding: str
@@ -36,7 +42,7 @@ class Layout:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for bases of one architecture and size, whatever their type or quantisation."""
+        """A hash of the base's architecture and shapes, whatever its type or quantisation."""
         shapes = sorted((name, module.shape) for name, module in self.modules.items())
         return hashlib.sha256(repr((self.model_type, shapes)).encode()).hexdigest()[:16]
 

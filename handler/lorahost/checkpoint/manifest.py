@@ -21,10 +21,14 @@ _Extent = Annotated[int, Field(ge=0, lt=2**40)]
 
 
 class _Frozen(BaseModel):
+    """An immutable part of the manifest."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class StoredTensor(_Frozen):
+    """One tensor of a rank, by its name in vLLM's model."""
+
     name: str
     dtype: str
     shape: Annotated[tuple[_Extent, ...], Field(max_length=8)]
@@ -41,7 +45,7 @@ class StoredTensor(_Frozen):
 
 
 class Piece(_Frozen):
-    """Rows `start` to `stop` of a stored tensor are the block of a source parameter at `row`, `column`."""
+    """A block of a source parameter, at `row` and `column`, held in rows `start` to `stop` of `tensor`."""
 
     tensor: str
     start: _Extent
@@ -51,6 +55,8 @@ class Piece(_Frozen):
 
 
 class RankManifest(_Frozen):
+    """One rank's part of the manifest: its tensors, and the checksum of each chunk."""
+
     pp: _Extent
     tp: _Extent
     tensors: tuple[StoredTensor, ...]
@@ -63,12 +69,16 @@ class RankManifest(_Frozen):
 
 
 class Segment(NamedTuple):
+    """A range of one tensor's bytes inside a chunk."""
+
     tensor: str
     start: int
     size: int
 
 
 class Chunk(NamedTuple):
+    """One file of a sharded checkpoint, and the tensors' bytes that it holds."""
+
     name: str
     checksum: str
     segments: list[Segment]
@@ -81,6 +91,8 @@ class Chunk(NamedTuple):
 
 
 class Manifest(_Frozen):
+    """The description of a sharded checkpoint, as shards/manifest.json holds it."""
+
     format: int = FORMAT
     written_by: str
     tensor_parallel: PositiveInt

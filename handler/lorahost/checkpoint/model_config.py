@@ -1,4 +1,4 @@
-"""config.json as it is found in the wild, mended into the spelling that vLLM and transformers agree on."""
+"""config.json as it is found in the wild, normalised to the spelling that vLLM and transformers agree on."""
 
 import copy
 from collections.abc import Mapping
@@ -56,8 +56,10 @@ def quantisation_method(config: Mapping[str, Any]) -> str | None:
 
 
 def stored_dtype(config: Mapping[str, Any]) -> str | None:
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    return dtype if dtype in _FLOATS else None
+    """The type of the weights, if the config names one."""
+    sections = (config, config.get("text_config") or {})
+    named = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
+    return next((dtype for dtype in named if dtype in _FLOATS), None)
 
 
 def _normalize_architectures(config: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Finds a model's files wherever they are, and lays out the local folder that vLLM is given."""
 
-import codecs
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +40,8 @@ _AWS_FOLDER = "sagemaker-fast-model-loader"
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A base model's config and the list of its files, which may still be in S3 or on the hub."""
+
     source: Source
     config: dict[str, Any]
     small_files: list[FileEntry]
@@ -71,7 +72,7 @@ class ModelFiles:
 
     @cached_property
     def headers(self) -> dict[str, SafetensorsHeader]:
-        """Of the safetensors files in a folder or in S3."""
+        """The header of each safetensors file, for a model in a folder or in S3."""
         storage = self.source
         if not isinstance(storage, Storage):
             return {}
@@ -97,12 +98,19 @@ class ModelFiles:
         else:
             self.source.download(entry, target)
         if target.suffix in (".json", ".jinja"):
-            with target.open("rb") as file:
-                start = file.read(3)
-            if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                text = decode(target.read_bytes())
-                target.unlink()
-                target.write_text(text, encoding="utf-8")
+            _save_as_plain_utf8(target)
+
+
+def _save_as_plain_utf8(path: Path) -> None:
+    """Replaces a staged file that has a byte-order mark or is UTF-16, as transformers reads neither."""
+    data = path.read_bytes()
+    if json.detect_encoding(data) != "utf-8":
+        # It may be a link to the user's file, which must stay as it is.
+        path.unlink()
+        try:
+            path.write_text(decode(data), encoding="utf-8")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{path.name} is not Unicode text ({error}). Save it as UTF-8.") from None
 
 
 def open_model(settings: Settings) -> ModelFiles:
@@ -115,7 +123,7 @@ def open_model(settings: Settings) -> ModelFiles:
         raise SettingsError(f"option.model_id: {error}") from None
     if "config.json" not in entries:
         _refuse_unfinished(source)
-        kind = " It holds an adapter, which belongs in adapters/." * ("adapter_config.json" in entries)
+        kind = " It holds an adapter, which belongs in adapters/." if "adapter_config.json" in entries else ""
         raise CheckpointError(
             f"{source.label} has no config.json.{kind} Point option.model_id at a Hugging Face model: "
             "a folder, an s3:// prefix or a hub id."

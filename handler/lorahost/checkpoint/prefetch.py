@@ -26,6 +26,8 @@ def create_shared_memory() -> tuple[int, str]:
 
 
 class PrefetchedChunks:
+    """The shared memory that the prefetch process fills with chunks, and the workers take them from."""
+
     def __init__(self, descriptor: int, manifest: Manifest) -> None:
         self._manifest = manifest
         self._descriptor = descriptor

@@ -27,6 +27,8 @@ _Extent = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class TensorSpan(NamedTuple):
+    """A tensor's type and shape, and where its bytes are in its file."""
+
     dtype: str
     shape: tuple[int, ...]
     offset: int
@@ -35,12 +37,16 @@ class TensorSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class SafetensorsHeader:
+    """The checked header of a safetensors file."""
+
     tensors: dict[str, TensorSpan]
     metadata: dict[str, str]
     raw: bytes
 
 
 class _Described(BaseModel):
+    """One tensor's entry, as the header's JSON has it."""
+
     dtype: str
     shape: Annotated[tuple[_Extent, ...], Field(max_length=8)]
     data_offsets: tuple[int, int]

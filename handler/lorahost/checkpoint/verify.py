@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from lorahost.checkpoint.chunks import for_each, read_chunk, reader_count
 from lorahost.checkpoint.manifest import Chunk, Manifest
-from lorahost.checkpoint.model_config import quantisation_method
+from lorahost.checkpoint.model_config import quantisation_method, stored_dtype
 from lorahost.checkpoint.model_files import ModelFiles, open_model
 from lorahost.errors import CheckpointError, SettingsError
 from lorahost.settings import Settings
@@ -17,7 +17,7 @@ _TOKENIZERS = ("tokenizer", "vocab", "tekken", "tiktoken", "spiece")
 def check_folder(
     settings: Settings, *, deep: bool = False, checked: Callable[[int, int], None] | None = None
 ) -> ModelFiles:
-    """`checked` is told each chunk's size and the total, as `deep` reads them."""
+    """Opens the model and checks it. With `deep` it reads every chunk, and tells `checked` size and total."""
     model = open_model(settings)
     if model.made_by_aws and not importlib.util.find_spec("sagemaker_fast_model_loader"):
         raise CheckpointError(
@@ -46,6 +46,18 @@ def degrees(settings: Settings, model: ModelFiles, devices: int) -> tuple[int, i
         return model.manifest.tensor_parallel, model.manifest.pipeline_parallel
     pipeline, tensor = settings.pipeline_parallel_degree or 1, settings.tensor_parallel_degree
     return (tensor if isinstance(tensor, int) else max(1, devices // pipeline)), pipeline
+
+
+def serving_dtype(settings: Settings, model: ModelFiles) -> str:
+    """The type that vLLM will run the model in, on a device that has bfloat16."""
+    if model.manifest:
+        return model.manifest.dtype
+    if settings.dtype != "auto":
+        return settings.dtype
+    in_files = {span.dtype for header in model.headers.values() for span in header.tensors.values()}
+    stored = {stored_dtype(model.config)} - {None} or {dtype for dtype in in_files if "float" in dtype}
+    # vLLM narrows a float32 checkpoint unless it is told otherwise.
+    return "float16" if stored == {"float16"} else "bfloat16"
 
 
 def check_heads(model: ModelFiles, degree: int) -> None:

@@ -20,7 +20,7 @@ def parse_versioned(
     remedy: str,
     upgrade: str,
 ) -> Stored:
-    """`mend` is the advice for a damaged file, and `upgrade` for one in a newer format."""
+    """Parses such a file. `remedy` is the advice for a damaged one, and `upgrade` for a newer format."""
     try:
         described = json_object(data)
     except ValueError as error:

@@ -18,10 +18,12 @@ _LARGEST_UPLOAD = 2**40
 
 
 class RemoteError(LorahostError):
-    pass
+    """The server could not be reached, or refused the call."""
 
 
 class AdapterClient:
+    """An HTTP client of one server's adapter routes."""
+
     def __init__(self, url: str, key: str | None) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
         self._headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
@@ -37,7 +39,7 @@ class AdapterClient:
         return self._send("/adapters", {"name": name, "preload": preload, "pin": pin}, src)
 
     def update(self, name: str, src: str | None, *, pin: bool | None) -> dict[str, Any]:
-        """With neither `src` nor `pin`, the adapter's source is read again."""
+        """Updates an adapter. With neither `src` nor `pin`, its source is read again."""
         if src is None and pin is None:
             return self._call("POST", f"{_path(name)}/update", {"src": self._call("GET", _path(name))["src"]})
         return self._send(f"{_path(name)}/update", {} if pin is None else {"pin": pin}, src)
@@ -83,7 +85,7 @@ def _path(name: str) -> str:
 
 @contextmanager
 def _packed(src: str) -> Iterator[IO[bytes]]:
-    """Only the adapter's own files: no optimiser states, no other checkpoints."""
+    """A tar archive of the adapter's own files, without optimiser states or other checkpoints."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as archive:
         folder = fetch_adapter(src, Path(scratch), max_size=_LARGEST_UPLOAD)
         with tarfile.open(fileobj=archive, mode="w") as tar:

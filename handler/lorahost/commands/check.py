@@ -1,24 +1,28 @@
 """`lorahost check`: the server's verdicts, without its engine."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lorahost.adapters.limits import AdapterLimits, reserve, unsupported_by_settings
-from lorahost.checkpoint.model_config import normalize_config, quantisation_method, stored_dtype
+from lorahost.adapters.prepared import Preparation
+from lorahost.checkpoint.model_config import normalize_config, quantisation_method
 from lorahost.checkpoint.model_files import ModelFiles
-from lorahost.checkpoint.verify import check_folder
-from lorahost.engine.process_setup import gc_paused, hide_broken_packages, on_cpu, set_user_variables
+from lorahost.checkpoint.verify import check_folder, serving_dtype
+from lorahost.engine.process_setup import set_user_variables
 from lorahost.errors import AdapterRefused, StorageError
-from lorahost.preparer.prepare import Preparation, prepare_adapter
-from lorahost.preparer.process import open_base
+from lorahost.preparer.convert.base_checkpoint import open_base
+from lorahost.preparer.prepare import prepare_adapter
+from lorahost.processes.imports import gc_paused, hide_broken_packages
 from lorahost.settings import Settings
-from lorahost.startup.launch import adapters_to_start_with
+from lorahost.startup.adapter_limits import adapter_limits, adapters_to_start_with
 from lorahost.startup.working_folder import working_folder
 
 
 @dataclass
 class Verdict:
+    """The finding on one model or adapter: rows to print, and the reason if it is refused."""
+
     subject: str
     rows: list[tuple[str, str]] = field(default_factory=list)
     refusal: str | None = None
@@ -27,7 +31,7 @@ class Verdict:
 def check(
     settings: Settings, adapters: Sequence[str], *, deep: bool, checked: Callable[[int, int], None]
 ) -> list[Verdict]:
-    """The model first, then its start-up adapters, then `adapters` as if registered while it serves."""
+    """Judges the model, then its start-up adapters, then `adapters` as if registered while it serves."""
     set_user_variables(settings)
     hide_broken_packages()
     model = check_folder(settings, deep=deep, checked=checked)
@@ -55,18 +59,11 @@ def _describe(settings: Settings, model: ModelFiles, *, deep: bool) -> list[tupl
         )
     rows = [("Model", normalize_config(model.config)["architectures"][0]), ("Weights", weights)]
     rows.append(
-        ("Type", ", ".join(filter(None, (_dtype(settings, model), quantisation_method(model.config)))))
+        ("Type", ", ".join(filter(None, (serving_dtype(settings, model), quantisation_method(model.config)))))
     )
     if manifest and not manifest.portable:
         rows.append(("Warning", f"The chunks serve only on a {manifest.made_on} device."))
     return rows
-
-
-def _dtype(settings: Settings, model: ModelFiles) -> str:
-    if model.manifest or settings.dtype != "auto":
-        return model.manifest.dtype if model.manifest else settings.dtype
-    # vLLM narrows a float32 checkpoint unless it is told otherwise.
-    return "float16" if stored_dtype(model.config) == "float16" else "bfloat16"
 
 
 def _check_adapters(
@@ -75,6 +72,8 @@ def _check_adapters(
     model.stage(work / "model")
     with gc_paused():
         base = open_base(settings, model, work / "model")
+        # Deferred, because it needs the `cpu` or `gpu` extra, and checking a model alone does not.
+        from lorahost.engine.frontend.template_sandbox import TemplateSandbox
     outcomes: list[tuple[Verdict, Preparation | None]] = []
     for subject, src in [*at_start.items(), *((src, src) for src in later)]:
         try:
@@ -84,18 +83,16 @@ def _check_adapters(
             )
         except (AdapterRefused, StorageError) as refusal:
             outcomes.append((Verdict(subject, refusal=str(refusal)), None))
-    reserved = reserve(
-        settings, base.layout, (found.prepared for _, found in outcomes[: len(at_start)] if found)
+    limits = adapter_limits(
+        settings, model, base.layout, (found for _, found in outcomes[: len(at_start)] if found)
     )
-    unsupported = unsupported_by_settings(settings, base.layout, on_cpu=on_cpu())
-    limits = AdapterLimits(
-        base.layout, reserved, _dtype(settings, model), settings.trust_adapter_code, unsupported
-    )
-    for verdict, preparation in outcomes:
-        if preparation:
-            verdict.rows.append(("Version", preparation.prepared.digest))
-            try:
-                limits.check(preparation.prepared)
-            except AdapterRefused as refusal:
-                verdict.refusal = str(refusal)
+    with closing(TemplateSandbox()) as sandbox:
+        for verdict, preparation in outcomes:
+            if preparation:
+                verdict.rows.append(("Version", preparation.prepared.digest))
+                try:
+                    limits.check(preparation.prepared)
+                    sandbox.checked_template(preparation.prepared)
+                except AdapterRefused as refusal:
+                    verdict.refusal = str(refusal)
     return [verdict for verdict, _ in outcomes]

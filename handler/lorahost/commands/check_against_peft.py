@@ -6,17 +6,18 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lorahost.adapters.sources.fetch import fetch_adapter
 from lorahost.checkpoint.model_files import open_model
+from lorahost.engine.interface import GenerationParams
 from lorahost.errors import AdapterRefused, SettingsError
+from lorahost.service.adapter_service import AdapterRef
+from lorahost.service.service import Service
 from lorahost.settings import Settings
 from lorahost.settings.schema import NamedSource
 from lorahost.startup.launch import LaunchedEngine, launch
-
-if TYPE_CHECKING:
-    from lorahost.service.service import Service
+from lorahost.startup.open_service import open_service
 
 DEFAULT_PROMPTS = ("The quick brown fox jumps over the lazy dog, and then it runs into the woods.",)
 
@@ -25,6 +26,8 @@ _Scores = tuple[list[int], list[float]]
 
 
 class Comparison(NamedTuple):
+    """The largest difference in log-prob between lorahost and PEFT, for one adapter."""
+
     src: str
     difference: float
     # The largest difference between PEFT with the adapter and without, for scale.
@@ -34,7 +37,7 @@ class Comparison(NamedTuple):
 def compare(
     settings: Settings, adapters: Sequence[str], prompts: Sequence[str], base: str | None
 ) -> list[Comparison]:
-    """`base` is the unsharded model for PEFT, if it is not the one that is served."""
+    """Scores the prompts in both. `base` is the unsharded model for PEFT, if another is served."""
     if not importlib.util.find_spec("peft"):
         raise SettingsError("--against-peft needs PEFT: pip install peft")
     served = open_model(settings)
@@ -50,7 +53,7 @@ def compare(
     settings = settings.model_copy(update=changes)
     with launch(settings) as launched:
         ours = asyncio.run(_score_all(launched, [name for name, _ in settings.lora_adapters], prompts))
-        work = launched.preparer_config.work
+        work = launched.config.work
         reference.stage(work / "reference", stream=False)
         return [
             _compare(src, scores, size, work, settings)
@@ -61,23 +64,20 @@ def compare(
 async def _score_all(
     launched: LaunchedEngine, names: list[str], prompts: Sequence[str]
 ) -> list[tuple[list[_Scores], int]]:
-    service, found = await launched.open(), launched.report.preparations
+    service, found = await open_service(launched), launched.startup_result.preparations
     return [
         ([await _score(service, name, prompt) for prompt in prompts], found[name].prepared.summary.vocab_size)
         for name in names
     ]
 
 
-async def _score(service: "Service", name: str, prompt: str) -> _Scores:
-    from lorahost.engine.frontend.generation import Generation, GenerationParams
-    from lorahost.service.adapter_service import AdapterRef
-
+async def _score(service: Service, name: str, prompt: str) -> _Scores:
     async with service.lease(AdapterRef(name)) as lease:
-        ids = await lease.model.encode(prompt, None)
+        ids = await lease.session.encode(prompt, None)
         if len(ids) < 2:
             raise SettingsError("Each --prompt needs two tokens at least.")
-        generation = Generation(
-            lease.model, ids, GenerationParams({"temperature": 0}, max_new_tokens=1, prefill=True)
+        generation = lease.session.generation(
+            ids, GenerationParams({"temperature": 0}, max_new_tokens=1, prompt_logprobs=True)
         )
         await lease.take_slot()
         async for _ in generation.steps():

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     address = _check_address(settings)
-    _watch_start_up(settings)
+    _limit_start_up(settings)
     with launch(settings) as launched:
         if launched.limits:
             warn_if_open(settings, address)
@@ -40,7 +40,7 @@ def warn_if_open(settings: Settings, address: str) -> None:
 
 
 def _check_address(settings: Settings) -> str:
-    """Now, rather than after minutes of loading. Returns the address that the host's name stands for."""
+    """Fails now, not after minutes of loading, if the port cannot be bound. Returns the host's address."""
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
         with socket.socket(family) as probe:
@@ -53,8 +53,8 @@ def _check_address(settings: Settings) -> str:
         ) from None
 
 
-def _watch_start_up(settings: Settings) -> None:
-    """The server takes these signals over once it is ready."""
+def _limit_start_up(settings: Settings) -> None:
+    """Ends start-up on SIGTERM or at the timeout. The HTTP server takes over the signals once it is ready."""
     server = os.getpid()
 
     def interrupt(number: int, _frame: FrameType | None) -> None:

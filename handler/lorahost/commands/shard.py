@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.progress import Progress
+from rich.progress import Progress, TaskID
 
 from lorahost import __version__
 from lorahost.checkpoint.chunks import write_chunks
@@ -24,9 +24,10 @@ from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.safetensors_io import bytes_of
 from lorahost.checkpoint.verify import check_folder
 from lorahost.commands.shard_writer import ShardWriter
-from lorahost.engine.process_setup import gc_paused, on_cpu, set_up_process
+from lorahost.engine.process_setup import on_cpu, set_up_process
 from lorahost.engine.worker_env import WeightsLocation, WorkerEnv
 from lorahost.errors import CheckpointError, SettingsError
+from lorahost.processes.imports import gc_paused
 from lorahost.settings import Settings
 from lorahost.startup.working_folder import working_folder
 from lorahost.storage import Storage
@@ -100,7 +101,7 @@ def _check_source(settings: Settings, model: ModelFiles) -> None:
 def _stage(
     settings: Settings, model: ModelFiles, env: WorkerEnv
 ) -> tuple[Path, Layout | None, dict[str, Any]]:
-    """A folder as the server will see it: no weight files, and a config that says what they would have."""
+    """Stages the folder as a server will see it: no weight files, and their facts written in the config."""
     from lorahost.checkpoint.base_weights import BaseWeights
 
     files, staged = env.work / "source", env.work / "model"
@@ -128,11 +129,11 @@ def _stage(
 
 
 def _write_rank(
-    storage: Storage, weights: "RankWeights", pp: int, tp: int, progress: Progress, task: Any
+    storage: Storage, weights: "RankWeights", pp: int, tp: int, progress: Progress, task: TaskID
 ) -> RankManifest:
-    from lorahost.engine.worker.weight_loaders import describe
+    from lorahost.engine.worker.weight_loaders import stored_tensors
 
-    tensors: tuple[StoredTensor, ...] = describe(weights.state)
+    tensors: tuple[StoredTensor, ...] = stored_tensors(weights.state)
     memory = {name: bytes_of(tensor.contiguous()) for name, tensor in weights.state.items()}
 
     def chunks() -> Iterator[tuple[str, bytes]]:

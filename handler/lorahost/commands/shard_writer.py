@@ -22,6 +22,8 @@ _DEEPEST_ADAPTER_FILE = 5
 
 
 class ShardWriter:
+    """A writer of the sharded model's folder, which looks unfinished from `begin` until `finish`."""
+
     def __init__(self, dest: str, model: ModelFiles, *, overwrite: bool) -> None:
         # A bare relative name is a folder here, never a hub id.
         self.storage = open_storage(dest if "://" in dest else str(Path(dest).expanduser().absolute()), dest)
@@ -81,5 +83,5 @@ def _properties_of(manifest: Manifest) -> dict[str, str]:
 
 
 def _holds_only_leftovers(storage: Storage) -> bool:
-    """Of a run that was killed during its very first write."""
+    """Whether all that is there was left by a run that was killed during its very first write."""
     return all(entry.name.endswith(".partial") for entry in storage.entries(8))

@@ -30,7 +30,7 @@ Description = dict[str, Any]
 
 
 class ResourceKind(Enum):
-    """Named as in the SDK's arguments; the value is the SDK's class and the API's prefix."""
+    """A kind of SageMaker resource. The name is the SDK's argument, and the value its class."""
 
     model = "Model"
     endpoint_config = "EndpointConfig"
@@ -42,6 +42,8 @@ class ResourceKind(Enum):
 
 
 class Connection(NamedTuple):
+    """The AWS session, the SageMaker SDK's resources, and the boto3 clients beside them."""
+
     session: boto3.Session
     resources: Any
     clients: dict[str, Any]

@@ -38,12 +38,14 @@ _Result = TypeVar("_Result")
 
 
 def visible_files(folder: Path) -> list[FileEntry]:
-    """Hidden files stay behind: .git holds a second copy of the weights, and .env holds secrets."""
+    """The files that are not hidden, as .git holds a second copy of the weights, and .env secrets."""
     entries = FolderStorage(folder).entries(_DEEPEST)
     return sorted(entry for entry in entries if "/." not in f"/{entry.name}")
 
 
 class Artifacts:
+    """The versions of one deployment's files under its S3 prefix."""
+
     def __init__(self, account: Account, root: str) -> None:
         self._account = account
         self._storage = S3Storage(root)

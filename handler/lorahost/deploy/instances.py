@@ -11,6 +11,8 @@ from lorahost.errors import safe_repr
 
 
 class Gpus(NamedTuple):
+    """The GPUs of one instance."""
+
     devices: int
     mebibytes_each: int
 
@@ -25,7 +27,7 @@ _IRREGULAR = {"g7.12xlarge": 2, "g7e.12xlarge": 2, "p4d.24xlarge": 8, "p4de.24xl
 
 
 def gpus_of(instance_type: str) -> Gpus | None:
-    """None for a type with only CPUs."""
+    """The GPUs of an instance type. None for a type with only CPUs."""
     offered = _offered()
     if instance_type not in offered:
         nearest = difflib.get_close_matches(instance_type, offered, n=1) or ["ml.g6.2xlarge"]

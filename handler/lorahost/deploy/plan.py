@@ -27,6 +27,8 @@ _SERVER_MEBIBYTES = 4096
 
 @dataclass(frozen=True)
 class DeployRequest:
+    """The arguments of `lorahost deploy`."""
+
     folder: Path
     name: str
     image: str
@@ -45,6 +47,8 @@ class DeployRequest:
 
 @dataclass(frozen=True)
 class DeploymentPlan:
+    """The sizes and settings of an endpoint, from which its SageMaker resources are described."""
+
     request: DeployRequest
     # The folder of chunks that the server streams, relative to the model folder.
     streamed: str | None
@@ -192,8 +196,9 @@ def _model_inside_folder(settings: Settings, request: DeployRequest) -> Path | N
         inside = Path(settings.model_id)
         if inside.is_absolute() or ".." in inside.parts or not source.is_relative_to(settings.folder):
             raise DeployError(
-                f"option.model_id={safe_repr(settings.model_id)} is a path on this machine, which the endpoint "
-                "will not have. Use a path inside the model folder and relative to it, s3:// or a hub id."
+                f"option.model_id={safe_repr(settings.model_id)} is a path on this machine, which the "
+                "endpoint will not have. Use a path inside the model folder and relative to it, s3:// or "
+                "a hub id."
             )
     if request.network_isolation and (inside is None or settings.chunks_uri):
         raise DeployError(

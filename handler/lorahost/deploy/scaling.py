@@ -14,7 +14,7 @@ _METRIC = "SageMakerInferenceComponentConcurrentRequestsPerCopyHighResolution"
 
 
 def start_scaling(account: Account, request: DeployRequest) -> None:
-    """Both calls replace what an earlier run set."""
+    """Sets the range of copies and the scaling policy, over those of any earlier run."""
     doing = f"Scaling from {request.copies} to {request.max_copies} copies"
     _call(
         account, doing, "register_scalable_target", MinCapacity=request.copies, MaxCapacity=request.max_copies
@@ -36,7 +36,7 @@ def start_scaling(account: Account, request: DeployRequest) -> None:
 
 
 def stop_scaling(account: Account) -> None:
-    """Deregistering also deletes the policy and its alarms."""
+    """Deregisters the scaling target, which also deletes the policy and its alarms."""
     with aws_errors():
         targets = account.clients["autoscaling"].describe_scalable_targets(
             **_DIMENSION, ResourceIds=[_resource(account)]

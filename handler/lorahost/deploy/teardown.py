@@ -20,7 +20,7 @@ def own_versions(account: Account, kind: ResourceKind) -> dict[str, str]:
 
 
 def delete_deployment(account: Account, bucket: str | None) -> None:
-    """`bucket` finds the files of a run that ended before it made anything in SageMaker."""
+    """Deletes a deployment. `bucket` finds the files of a run that made nothing in SageMaker."""
     name = account.deployment
     endpoint = account.find(ResourceKind.endpoint, name)
     components = _own_components(account) if endpoint else []

@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from lorahost.errors import SettingsError, safe_repr
 from lorahost.settings.vllm_options import OptionKind, Unparsed, parse_option
-from lorahost.text import json_object
+from lorahost.text import Json, json_object
 
 # The arguments of vLLM's OpenAI layer that we pass on.
 OPENAI_OPTIONS: dict[str, OptionKind] = {
@@ -28,14 +28,16 @@ _KIND_OF_TYPE: dict[object, str] = {int: "integer", float: "number", str: "text"
 
 
 class _Parser(FlexibleArgumentParser):
+    """vLLM's argument parser, which raises where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
 @cache
-def _parser() -> Any:
-    """Takes seconds to build, so start-up uses it only for values that need it."""
-    return AsyncEngineArgs.add_cli_args(_Parser())
+def _parser() -> FlexibleArgumentParser:
+    """vLLM's argument parser. It takes seconds to build, so start-up uses it only for values that need it."""
+    return AsyncEngineArgs.add_cli_args(_Parser())  # type: ignore[no-untyped-call]
 
 
 def describe_options() -> dict[str, OptionKind]:
@@ -44,8 +46,10 @@ def describe_options() -> dict[str, OptionKind]:
     return {action.dest: _kind(action, annotations[action.dest]) for action in actions} | OPENAI_OPTIONS
 
 
-def engine_values(options: Mapping[str, str]) -> dict[str, Any]:
-    values = {name: parse_option(name, text) for name, text in options.items() if name not in OPENAI_OPTIONS}
+def engine_values(options: Mapping[str, str]) -> Json:
+    values: Json = {
+        name: parse_option(name, text) for name, text in options.items() if name not in OPENAI_OPTIONS
+    }
     for name, words in values.items():
         if isinstance(words, Unparsed):
             try:
@@ -55,9 +59,9 @@ def engine_values(options: Mapping[str, str]) -> dict[str, Any]:
     return values
 
 
-def openai_values(options: Mapping[str, str]) -> dict[str, Any]:
+def openai_values(options: Mapping[str, str]) -> Json:
     given = {name: text for name, text in options.items() if name in OPENAI_OPTIONS}
-    values = {name: parse_option(name, text) for name, text in given.items()}
+    values: Json = {name: parse_option(name, text) for name, text in given.items()}
     if "default_chat_template_kwargs" in given:
         try:
             values["default_chat_template_kwargs"] = json_object(

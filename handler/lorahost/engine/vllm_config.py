@@ -2,78 +2,73 @@
 
 import logging
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import psutil
+import torch
 from pydantic import ValidationError
+from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMError
-from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from lorahost import __version__
-from lorahost.adapters.limits import Reservation
-from lorahost.checkpoint.layout import Layout
+from lorahost.adapters.limits import AdapterLimits
 from lorahost.checkpoint.model_files import OWN_FORMATS, ModelFiles
 from lorahost.checkpoint.verify import check_heads, degrees
+from lorahost.engine import patch_table
 from lorahost.engine.option_values import engine_values
-from lorahost.engine.plugin import FILES_FORMAT, SHARDS_FORMAT
-from lorahost.engine.worker_env import SlotConfig, WorkerEnv
+from lorahost.engine.worker_env import FILES_FORMAT, SHARDS_FORMAT, SlotConfig, WorkerEnv
 from lorahost.errors import SettingsError, describe_invalid
 from lorahost.settings import Settings
 from lorahost.settings.environment import variable
+from lorahost.text import Json
 
 log = logging.getLogger(__name__)
 _GIB = 2**30
 
 
-@dataclass(frozen=True)
-class AdapterPlan:
-    layout: Layout
-    reserved: Reservation
-
-
 def serving_config(
-    settings: Settings, model: ModelFiles, staged: Path, env: WorkerEnv, adapters: AdapterPlan | None
-) -> Any:
+    settings: Settings, model: ModelFiles, staged: Path, env: WorkerEnv, limits: AdapterLimits | None
+) -> VllmConfig:
     cpu = current_platform.is_cpu()
     tensor, pipeline = degrees(settings, model, devices=1 if cpu else current_platform.device_count())
     check_heads(model, tensor)
     if env.cores and len(env.cores) < tensor * pipeline:
         raise SettingsError(f"VLLM_CPU_OMP_THREADS_BIND must list cores for {tensor * pipeline} ranks: 0|1.")
     values = model_values(settings, model, staged, tensor, pipeline)
-    values["worker_extension_cls"] = "lorahost.engine.worker.extension.WorkerCalls"
+    values["worker_extension_cls"] = "lorahost.engine.worker.extension.WorkerExtension"
     values["served_model_name"] = settings.served_model_name
-    # A request whose logits hold NaN is known only through its statistics.
+    # Statistics stay on, as only they say that a request's logits held NaN.
     values.pop("disable_log_stats", None)
     if settings.max_rolling_batch_size:
         values["max_num_seqs"] = settings.max_rolling_batch_size
     if cpu:
         values = {"worker_cls": "lorahost.engine.worker.cpu.worker.CpuWorker", "enforce_eager": True} | values
-    if adapters:
-        values |= _lora_values(settings, adapters, values)
-    if adapters and cpu and not values["enforce_eager"]:
+    if limits:
+        values |= _lora_values(settings, limits, values)
+    if limits and cpu and not values["enforce_eager"]:
         # A compiled graph would keep the adapters of the batch that it was traced with.
         raise SettingsError("On a CPU, adapters run in eager mode. Remove option.enforce_eager=false.")
     config = create_config(values)
-    if adapters and adapters.reserved.token_rows:
-        # Gets added tokens past vLLM's checks, for every caller. `Model` refuses them again.
-        config.model_config.model_arch_config.vocab_size += adapters.reserved.token_rows
+    if limits and limits.reserved.token_rows:
+        # This lets every caller name the added ids. `RequestSubmitter` holds each to its own vocabulary.
+        architecture = config.model_config.model_arch_config
+        patch_table.VOCAB_SIZE.apply_to(architecture, architecture.vocab_size + limits.reserved.token_rows)
     if cpu and not config.cache_config.kv_cache_memory_bytes and "gpu_memory_utilization" not in values:
-        config.cache_config.kv_cache_memory_bytes = _cpu_cache_bytes(config)
+        patch_table.CPU_KV_CACHE_SIZE.apply_to(config.cache_config, _cpu_cache_bytes(config))
     return config
 
 
-def model_values(
-    settings: Settings, model: ModelFiles, staged: Path, tensor: int, pipeline: int
-) -> dict[str, Any]:
-    """All that decides which parameters a rank has."""
+def model_values(settings: Settings, model: ModelFiles, staged: Path, tensor: int, pipeline: int) -> Json:
+    """The engine arguments that decide which parameters a rank has. Serving and sharding share them."""
     own_format = settings.load_format in OWN_FORMATS and not model.made_by_aws
     load_format = SHARDS_FORMAT if model.manifest else FILES_FORMAT if own_format else settings.load_format
-    values = {"language_model_only": True, "use_tqdm_on_load": False} | engine_values(settings.engine_options)
+    values: Json = {"language_model_only": True, "use_tqdm_on_load": False} | engine_values(
+        settings.engine_options
+    )
     values |= {
         "model": str(staged),
         "load_format": load_format,
@@ -86,10 +81,10 @@ def model_values(
     return values
 
 
-def create_config(values: dict[str, Any]) -> Any:
-    # vLLM inspects the model's class in a new process, importing everything again, lest that start CUDA.
-    # If it does here, vLLM notices, and spawns its workers rather than forking them.
-    registry._run_in_subprocess = lambda inspect: inspect()
+def create_config(values: Json) -> VllmConfig:
+    # vLLM uses a new process in case inspecting the model's class starts CUDA. If that happens in this
+    # process, vLLM notices, and spawns its workers rather than forking them.
+    patch_table.INSPECT_MODEL_CLASS.apply(lambda inspect: inspect())
     start_method, preload = variable("VLLM_WORKER_MULTIPROC_METHOD"), variable("LD_PRELOAD")
     try:
         config = _config_with_clamped_length(values)
@@ -97,12 +92,12 @@ def create_config(values: dict[str, Any]) -> Any:
         raise SettingsError(f"vLLM refused the settings: {describe_invalid(error)}") from None
     except (ValueError, RuntimeError, OSError, VLLMError) as error:
         raise SettingsError(f"vLLM refused the settings: {error}") from None
-    # The CPU platform has just set both, for workers that start anew.
+    # vLLM's CPU platform has just set both for spawned workers, and ours are forked.
     os.environ.update(VLLM_WORKER_MULTIPROC_METHOD=start_method or "fork", LD_PRELOAD=preload or "")
     return config
 
 
-def _config_with_clamped_length(values: dict[str, Any]) -> Any:
+def _config_with_clamped_length(values: Json) -> VllmConfig:
     try:
         return AsyncEngineArgs(**values).create_engine_config(UsageContext.OPENAI_API_SERVER)
     except ValidationError as error:
@@ -119,8 +114,8 @@ def _config_with_clamped_length(values: dict[str, Any]) -> Any:
     return config
 
 
-def _lora_values(settings: Settings, adapters: AdapterPlan, given: dict[str, Any]) -> dict[str, Any]:
-    layout, reserved = adapters.layout, adapters.reserved
+def _lora_values(settings: Settings, limits: AdapterLimits, given: Json) -> Json:
+    layout, reserved = limits.layout, limits.reserved
     slot_config = SlotConfig(
         version=__version__,
         embedding=layout.embedding,
@@ -143,15 +138,16 @@ def _lora_values(settings: Settings, adapters: AdapterPlan, given: dict[str, Any
         "lora_target_modules": list(settings.lora_target_modules or ()) or None,
         "lora_dtype": "auto",
         "fully_sharded_loras": fully_sharded,
-        "additional_config": given.get("additional_config", {}) | {"lorahost": slot_config.model_dump()},
+        "additional_config": given.get("additional_config", {})
+        | {"lorahost": slot_config.model_dump(mode="json")},
     }
 
 
-def _cpu_cache_bytes(config: Any) -> int:
-    """vLLM would take most of the machine. This fits the longest request, and a batch of usual ones."""
+def _cpu_cache_bytes(config: VllmConfig) -> int:
+    """A size for the CPU's KV cache that fits the longest request, and a batch of usual ones."""
     model, parallel = config.model_config, config.parallel_config
     heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
-    token = 2 * heads * model.get_head_size() * model.dtype.itemsize
+    token = 2 * heads * model.get_head_size() * cast(torch.dtype, model.dtype).itemsize
     longest = token * (model.max_model_len + 1024)
     sequences = config.scheduler_config.max_num_seqs
     usual = min(

@@ -1,58 +1,76 @@
-"""What the server tells the processes that vLLM starts."""
+"""What the server tells the processes that vLLM starts, before they can take messages."""
 
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel
 
+from lorahost.adapter_features import Feature
 from lorahost.settings.environment import variable
-from lorahost.settings.schema import Feature
 
-# Holds the plan. Where it is unset, vLLM is running for someone else and the plugin changes nothing.
-WORKER_ENV_VARIABLE = "LORAHOST_ENGINE_PLAN"
+# Holds a `WorkerEnv`. Where it is unset, vLLM is running for someone else and the plugin changes nothing.
+WORKER_ENV_VARIABLE = "LORAHOST_WORKER_ENV"
+# The values of vLLM's `load_format` that choose lorahost's loaders.
+SHARDS_FORMAT, FILES_FORMAT = "lorahost_shards", "lorahost_files"
 
 
 class WorkerEnv(BaseModel):
+    """The settings that a worker finds in its environment, and the files that it shares with the server."""
+
     work: Path
-    # The id of the process that the others are children of.
+    # The server's process id.
     server: int
     log_format: str = "text"
-    # The cores that the user gave each rank, and the number of threads; either may be left to us.
+    # On a CPU: the cores that the user gave each rank, and the number of threads. Either may be left to us.
     cores: list[list[int]] = []
-    may_bind: bool = True
     threads: int | None = None
 
     @property
     def failure_file(self) -> Path:
-        """Where a child process leaves the reason that it failed."""
+        """Where a child process writes the reason that it failed."""
         return self.work / "failure"
 
     @property
     def weights_file(self) -> Path:
+        """Where the server writes the `WeightsLocation`."""
         return self.work / "weights.json"
 
     @property
     def timing_file(self) -> Path:
+        """Where a worker writes how many seconds its weights took to load."""
         return self.work / "load-seconds"
 
 
 class WeightsLocation(BaseModel):
-    """Where the loader finds the weights."""
+    """Where a worker's loader finds the weights."""
 
     location: str
+    # The safetensors files to stream from there, if it is an unsharded model in S3.
     files: list[str] = []
+    # The path of the shared memory that chunks were prefetched into.
     prefetched: str | None = None
 
 
 class SlotConfig(BaseModel):
-    """What each worker reserves for adapters. It is part of the key of vLLM's compile cache."""
+    """What each worker reserves for adapters, beyond what vLLM's own LoRA settings say.
+
+    It travels in vLLM's `additional_config`, and so is part of the key of vLLM's compile cache.
+    """
 
     version: str
+    # transformers' names of these two modules.
     embedding: str
     head: str
     vocab_size: int
     features: list[Feature]
     token_rows: int
     vocabulary_slots: int
+
+    @classmethod
+    def of(cls, additional_config: object) -> Self | None:
+        """Reads it from vLLM's `additional_config`. None where adapters are off."""
+        found = additional_config.get("lorahost") if isinstance(additional_config, dict) else None
+        return cls.model_validate(found) if found else None
 
 
 def current_worker_env() -> WorkerEnv | None:

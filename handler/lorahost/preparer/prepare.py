@@ -1,36 +1,26 @@
 """From an adapter's location to its prepared form: fetch, read, fit to the base, write."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from lorahost.adapters.prepared import CODE_FILE, AdapterTensors, PreparedAdapter, write_prepared
+from lorahost.adapters.prepared import CODE_FILE, AdapterTensors, Preparation, write_prepared
 from lorahost.adapters.sources.fetch import fetch_adapter
-from lorahost.errors import AdapterRefused
+from lorahost.errors import about_adapter
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
 from lorahost.storage.interfaces import disk_errors
-
-
-@dataclass(frozen=True)
-class Preparation:
-    prepared: PreparedAdapter
-    # What was found, converted and dropped, as rows of a table
-    findings: list[tuple[str, str]]
-    warnings: list[str]
 
 
 def prepare_adapter(
     src: str, base: BaseCheckpoint, scratch: Path, *, max_size: int, label: str | None = None
 ) -> Preparation:
-    """Writes only inside `scratch`. Messages call the adapter `label`, or `src` without one."""
+    """Fetches and prepares an adapter, inside `scratch`. Messages call it `label`, or else `src`."""
     folder = fetch_adapter(src, scratch, max_size=max_size, label=label)
     return prepare_fetched(folder, base, max_size=max_size, label=label or src)
 
 
 def prepare_fetched(folder: Path, base: BaseCheckpoint, *, max_size: int, label: str) -> Preparation:
-    try:
+    """Prepares an adapter that `fetch_adapter` has copied, and writes it beside that folder."""
+    with about_adapter(label):
         return _prepare(folder, base, max_size)
-    except AdapterRefused as refusal:
-        raise AdapterRefused(f"{label}: {refusal}") from None
 
 
 def _prepare(folder: Path, base: BaseCheckpoint, max_size: int) -> Preparation:

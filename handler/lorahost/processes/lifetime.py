@@ -10,7 +10,7 @@ _libc = ctypes.CDLL(None)
 
 
 def die_with_parent() -> None:
-    """In a child: be killed when the parent ends, however it ends.
+    """Has the kernel kill this process when its parent ends, however that ends.
 
     The child also leaves the process group, so that Ctrl-C stops the server in order rather than the
     engine at once.
@@ -21,5 +21,5 @@ def die_with_parent() -> None:
 
 
 def make_children_die_with_parent() -> None:
-    """Holds for every later fork, also for forks of those."""
+    """Makes every process that is forked from now on, at any depth, die with its parent."""
     os.register_at_fork(after_in_child=die_with_parent)

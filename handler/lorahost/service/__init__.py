@@ -1,1 +1,1 @@
-"""The handler behind every protocol: from an adapter's name to a version, and on to the engine."""
+"""Behind every route: from an adapter's name to a loaded version. Runs in the server, without vLLM."""

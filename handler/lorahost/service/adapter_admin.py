@@ -17,7 +17,7 @@ AdapterSource = str | Path
 
 
 class AdapterAdmin:
-    """Methods that read an adapter also return their warnings about it."""
+    """The calls that change registrations. Those that read or pin an adapter also return warnings."""
 
     def __init__(self, settings: Settings, catalog: Catalog, loader: CacheLoader, tiers: TieredCache) -> None:
         self._settings, self._catalog, self._loader, self._tiers = settings, catalog, loader, tiers
@@ -40,7 +40,7 @@ class AdapterAdmin:
                 return record
 
             await self._catalog.change(name, edit)
-        return record, warnings
+        return record, warnings + self._pin_warnings(record)
 
     async def update(
         self, name: str, src: AdapterSource | None, *, preload: bool | None, pin: bool | None
@@ -59,13 +59,14 @@ class AdapterAdmin:
         if src is None:
             if preload:
                 await self._catalog.preload(name, planned.current)
-            return _existing(name, await self._catalog.change(name, edited)), []
+            record = _existing(name, await self._catalog.change(name, edited))
+            return record, self._pin_warnings(record)
         async with self._read(name, src, preload=planned.preload) as (version, warnings):
-            record = await self._catalog.change(name, lambda existing: edited(existing, version))
-        return _existing(name, record), warnings
+            record = _existing(name, await self._catalog.change(name, lambda old: edited(old, version)))
+        return record, warnings + self._pin_warnings(record)
 
     async def rollback(self, name: str) -> Record:
-        """The two versions change places, so a second rollback undoes the first."""
+        """Swaps the current and the previous version, so a second rollback undoes the first."""
         seen = _existing(name, await self._catalog.latest(name))
         if seen.previous is None:
             raise Conflict(f"{safe_repr(name)} has no earlier version to roll back to.")
@@ -108,6 +109,15 @@ class AdapterAdmin:
                 await self._catalog.preload(name, version)
             yield version, preparation.warnings
 
+    def _pin_warnings(self, record: Record) -> list[str]:
+        pinned, slots = self._tiers.pinned_with_vocabulary(), self._settings.max_vocabulary_adapters
+        if record.current.digest not in pinned or len(pinned) < slots:
+            return []
+        return [
+            "Other adapters with a whole embedding or head can still evict a pinned one, as one vocabulary "
+            f"slot stays free for them. Set option.max_vocabulary_adapters={len(pinned) + 1}."
+        ]
+
     def _check_pin(self, name: str, digest: str, *, preload: bool, pin: bool) -> None:
         if pin and not preload:
             raise AdapterRefused("A pinned adapter stays loaded, so pin=true needs preload=true.")
@@ -115,8 +125,9 @@ class AdapterAdmin:
         others = {record.current.digest for other, record in records if record.pin and other != name}
         if pin and digest and len(others | {digest}) >= self._settings.max_loras:
             raise NoRoom(
-                f"No slot is left to pin {safe_repr(name)}: one of option.max_loras={self._settings.max_loras} "
-                "stays free for other adapters. Unpin one, or raise that option."
+                f"No slot is left to pin {safe_repr(name)}: one of "
+                f"option.max_loras={self._settings.max_loras} stays free for other adapters. Unpin one, or "
+                "raise that option."
             )
 
 

@@ -7,11 +7,15 @@ from contextlib import asynccontextmanager
 
 
 class AdapterGate:
-    """Keys wait in order of arrival. For each that waits, one key inside takes no more requests."""
+    """A limit on how many distinct adapters, the keys, are in use at once.
+
+    Keys wait in order of arrival. For each waiting key, one key in use stops taking new requests, so that
+    its place drains.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        # Each has a place of its own, whether in use or not.
+        # Each pinned key has a place of its own, whether it is in use or not.
         self._pinned: frozenset[str] = frozenset()
         self._holders: Counter[str] = Counter()
         self._waiting: dict[str, list[asyncio.Future[None]]] = {}

@@ -1,4 +1,4 @@
-"""All that exists only when adapters are on, and the search for the version that a request means."""
+"""Joins the cache, the resolvers and the admin calls, and finds the version that a request means."""
 
 import asyncio
 from collections.abc import Mapping
@@ -12,19 +12,21 @@ from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.adapters.records import Record, Version, is_name
 from lorahost.adapters.sources.discovery import allowed_source, find_at, find_in_store
-from lorahost.engine.frontend.client import Engine
+from lorahost.engine.interface import Engine
 from lorahost.errors import Forbidden, InvalidRequest, UnknownAdapter, safe_repr
 from lorahost.service.adapter_admin import AdapterAdmin
 from lorahost.service.cache.loader import CacheLoader, Prepare
 from lorahost.service.cache.tiers import Refetch, TieredCache
 from lorahost.service.metrics import Metrics
 from lorahost.service.resolvers.catalog import Catalog
-from lorahost.service.resolvers.on_demand import OnDemandAdapters
+from lorahost.service.resolvers.on_demand import SOURCE_KEY_PREFIX, OnDemandAdapters
 from lorahost.settings import Settings
 
 
 @dataclass(frozen=True)
 class AdapterRef:
+    """An adapter as a request names it."""
+
     name: str
     # LoRAX's `adapter_source`: the name may be a location of that kind.
     source: str | None = None
@@ -33,11 +35,15 @@ class AdapterRef:
 
 
 class StartupAdapter(NamedTuple):
+    """An adapter that was prepared during start-up, and its source."""
+
     src: str
     prepared: PreparedAdapter
 
 
 class AdapterService:
+    """The parts that exist only when adapters are on: the cache, both resolvers and the admin calls."""
+
     def __init__(
         self,
         engine: Engine,
@@ -57,6 +63,7 @@ class AdapterService:
         )
 
     async def open(self, at_start: Mapping[str, StartupAdapter]) -> None:
+        """Registers the start-up adapters, reads the registry, and preloads as many as host memory holds."""
         records = {}
         with ExitStack() as holds:
             for name, (src, prepared) in at_start.items():
@@ -71,6 +78,7 @@ class AdapterService:
         await asyncio.gather(*(self.catalog.preload(name, records[name].current) for name in wanted))
 
     async def resolve(self, ref: AdapterRef) -> tuple[Version, Refetch]:
+        """The version that a request means: a registered one, else the store's, else its own source's."""
         name, store = ref.name, self._settings.adapter_store
         if not is_name(name):
             raise UnknownAdapter(name)
@@ -78,13 +86,13 @@ class AdapterService:
             return record.current, partial(self.catalog.refetch, name, record.current)
         version = await self._on_demand.version(name, partial(find_in_store, store, name)) if store else None
         if version is None and (location := self._location(ref)):
-            # No name starts with a space, so this never meets an entry of the store.
-            version = await self._on_demand.version(f" {name}", partial(find_at, location))
+            version = await self._on_demand.version(SOURCE_KEY_PREFIX + name, partial(find_at, location))
         if version is None:
             raise UnknownAdapter(name)
         return version, partial(self._on_demand.refetch, name, version)
 
     def _location(self, ref: AdapterRef) -> str | None:
+        """The name as a location, if the request may load an adapter from there."""
         if not ref.source:
             return None
         try:

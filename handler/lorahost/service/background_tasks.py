@@ -29,13 +29,13 @@ def _ended(task: asyncio.Task[Any]) -> None:
 
 
 class SingleFlight(Generic[T]):
-    """Callers who want the same thing at the same time share one piece of work."""
+    """A set of running tasks by key, so that callers who ask for the same key at once share one task."""
 
     def __init__(self) -> None:
-        self._flying: dict[str, asyncio.Task[T]] = {}
+        self._tasks: dict[str, asyncio.Task[T]] = {}
 
     def join(self, key: str, start: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Future[T]:
-        if key not in self._flying or self._flying[key].done():
-            task = self._flying[key] = spawn_background(start())
-            task.add_done_callback(lambda _: self._flying.get(key) is task and self._flying.pop(key))
-        return asyncio.shield(self._flying[key])
+        if key not in self._tasks or self._tasks[key].done():
+            task = self._tasks[key] = spawn_background(start())
+            task.add_done_callback(lambda _: self._tasks.get(key) is task and self._tasks.pop(key))
+        return asyncio.shield(self._tasks[key])

@@ -17,10 +17,13 @@ _DECORATORS = {"input_parser": "input_formatter", "output_formatter": "output_fo
 
 @dataclass(frozen=True)
 class Formatters:
+    """The input and the output formatter of one model.py. Either may be absent."""
+
     input: Formatter | None = None
     output: Formatter | None = None
 
     def over(self, base: "Formatters") -> "Formatters":
+        """These formatters, with the base's in place of any that is missing."""
         return Formatters(self.input or base.input, self.output or base.output)
 
     async def format_input(self, payload: Any, tokenizer: Any) -> Any:
@@ -59,7 +62,7 @@ async def load_formatters(source: bytes, failure: type[LorahostError]) -> Format
 
 
 async def _run(code: Callable[[], Any], subject: str, failure: type[LorahostError]) -> Any:
-    """In a thread, so that slow code stalls no stream. Whatever it raises is its author's to mend."""
+    """Runs a user's code in a thread, so that it stalls no stream. Whatever it raises becomes `failure`."""
     outcome = asyncio.get_running_loop().run_in_executor(None, code)
     await asyncio.wait([outcome])
     if error := outcome.exception():
@@ -70,7 +73,7 @@ async def _run(code: Callable[[], Any], subject: str, failure: type[LorahostErro
 
 
 class _Reply(dict[str, Any]):
-    """Also readable as the pydantic object that DJL's async handler passes."""
+    """A reply that can also be read like the pydantic object that DJL's async handler passes."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -88,6 +91,7 @@ def _with_attributes(value: Any) -> Any:
 
 
 def _provide_decorators() -> None:
+    """Lets a model.py import DJL's two decorators where DJL is not installed."""
     if "djl_python" in sys.modules or importlib.util.find_spec("djl_python"):
         return
     package = sys.modules["djl_python"] = ModuleType("djl_python")

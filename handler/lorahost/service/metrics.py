@@ -10,6 +10,8 @@ _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 240)
 
 
 class Metrics:
+    """lorahost's own series. Only the first `MOST_LABELS` adapters get a label of their own."""
+
     def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, namespace="lorahost", registry=registry)

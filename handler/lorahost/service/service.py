@@ -7,8 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from lorahost.adapters.sources.discovery import base_names
-from lorahost.engine.frontend.client import Engine
-from lorahost.engine.frontend.request_submitter import Model
+from lorahost.engine.interface import Engine, EngineSession
 from lorahost.errors import BadRequest, InvalidRequest, Overloaded, safe_repr
 from lorahost.service.adapter_service import AdapterRef, AdapterService
 from lorahost.service.cache.tiers import LoadedAdapter, TieredCache
@@ -23,7 +22,7 @@ _TURN_ON = "Set option.enable_lora=true and restart."
 class Lease:
     """One version of one adapter, or the base, held for one call."""
 
-    model: Model
+    session: EngineSession
     formatters: Formatters
     _holds: AsyncExitStack
     _adapter: tuple[TieredCache, LoadedAdapter] | None = None
@@ -32,15 +31,21 @@ class Lease:
     def version(self) -> str | None:
         return self._adapter[1].handle.prepared.digest if self._adapter else None
 
+    @property
+    def has_own_formatters(self) -> bool:
+        return self._adapter is not None and self._adapter[1].formatters != Formatters()
+
     async def take_slot(self) -> None:
-        """Once, before generating. It comes last, so that a bad request is refused without waiting."""
+        """Waits for a device slot. Call it once, before generating and after checking the request."""
         if self._adapter:
             tiers, loaded = self._adapter
             await self._holds.enter_async_context(tiers.on_device(loaded))
-        self._holds.push_async_callback(self.model.close)
+        self._holds.push_async_callback(self.session.close)
 
 
 class Service:
+    """The model and its adapters, as every route uses them."""
+
     def __init__(
         self,
         settings: Settings,
@@ -66,40 +71,43 @@ class Service:
 
     @asynccontextmanager
     async def lease(self, ref: AdapterRef | None, *, counted: bool = True) -> AsyncIterator[Lease]:
+        """Holds the adapter's version in host memory during the block, which metrics count if `counted`."""
         started, ok = time.monotonic(), False
         name = ref.name if ref and ref.name not in self.base_names else None
-        model = Model(self.engine.text, self.settings.served_model_name)
+        session = self.engine.session(self.settings.served_model_name, None)
         async with AsyncExitStack() as holds:
             if ref and name:
                 if not self._adapters:
                     raise InvalidRequest(
                         f"{safe_repr(name)} is not this server's model, and adapters are off. {_TURN_ON}"
                     )
-                holds.enter_context(self._within_share(name))
+                holds.enter_context(self._adapter_queue_limit(name))
                 version, refetch = await self._adapters.resolve(ref)
             try:
-                lease = Lease(model, self._formatters, holds)
+                lease = Lease(session, self._formatters, holds)
                 if name:
                     tiers = self.adapters.tiers
                     loaded = await holds.enter_async_context(tiers.in_host(version.digest, refetch))
-                    model = Model(self.engine.text, name, loaded.handle)
-                    lease = Lease(model, loaded.formatters.over(self._formatters), holds, (tiers, loaded))
+                    session = self.engine.session(name, loaded.handle)
+                    lease = Lease(session, loaded.formatters.over(self._formatters), holds, (tiers, loaded))
                 yield lease
                 ok = True
             finally:
                 if counted:
                     seconds = time.monotonic() - started
-                    self.metrics.finished(name, seconds, model.prompt_tokens, model.generated_tokens, ok=ok)
+                    self.metrics.finished(
+                        name, seconds, session.prompt_tokens, session.generated_tokens, ok=ok
+                    )
 
     async def measure_tiers(self) -> None:
         if self._adapters and not self.engine.failure:
-            disk = self._adapters.tiers.disk
-            for tier, count in (await self.engine.count() | {"disk": len(disk)}).items():
+            disk, counts = self._adapters.tiers.disk, await self.engine.count()
+            for tier, count in (("device", counts.device), ("host", counts.host), ("disk", len(disk))):
                 self.metrics.held.labels(tier).set(count)
             self.metrics.disk_bytes.set(disk.size)
 
     @contextmanager
-    def _within_share(self, name: str) -> Iterator[None]:
+    def _adapter_queue_limit(self, name: str) -> Iterator[None]:
         limit = self.settings.max_requests_per_adapter
         if limit and self._requests[name] >= limit:
             raise Overloaded(

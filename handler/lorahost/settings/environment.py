@@ -1,4 +1,4 @@
-"""The one place that reads environment variables: DJL's, SageMaker's and TGI's."""
+"""The environment variables that stand for settings: DJL's, SageMaker's and TGI's."""
 
 import os
 from collections.abc import Mapping
@@ -57,13 +57,15 @@ _OVERRIDES = {
 
 
 class SettingValue(NamedTuple):
+    """A setting as it was written, and the file, variable or flag that it came from."""
+
     value: str
     origin: str
 
 
 @dataclass
 class Environment:
-    """Variables by precedence: fallbacks, then options, then the file, then overrides."""
+    """The settings in the environment. From weakest to strongest: fallbacks, options, the file, overrides."""
 
     fallbacks: dict[str, SettingValue] = field(default_factory=dict)
     options: dict[str, SettingValue] = field(default_factory=dict)

@@ -48,6 +48,8 @@ _OTHER_ENGINES = {
 
 @dataclass(frozen=True)
 class LoadedSettings:
+    """The settings, the origin of each that was given, and warnings about what was ignored."""
+
     settings: Settings
     origins: dict[str, str]
     warnings: list[str]
@@ -62,7 +64,7 @@ def load_settings(
     variables: Mapping[str, str] | None = None,
     read_remote: Callable[[str], bytes | None] | None = None,
 ) -> LoadedSettings:
-    """`options` are those that DJL has read and resolved itself.
+    """Reads and merges the settings. `options` are those that DJL has read and resolved itself.
 
     `read_remote` fetches the properties file under an S3 prefix; without it no network is touched.
     """
@@ -155,8 +157,8 @@ def _refuse_other_engines(given: dict[str, SettingValue]) -> None:
         for marker, engine in _OTHER_ENGINES.items():
             if key in given and marker in given[key].value.lower():
                 raise SettingsError(
-                    f"{key}={safe_repr(given[key].value)} ({given[key].origin}) is a set-up for {engine}, and "
-                    "lorahost runs vLLM on GPUs and CPUs. Point option.model_id at the Hugging Face "
+                    f"{key}={safe_repr(given[key].value)} ({given[key].origin}) is a set-up for {engine}, "
+                    "and lorahost runs vLLM on GPUs and CPUs. Point option.model_id at the Hugging Face "
                     "checkpoint and start from a file in serving_templates/."
                 )
 

@@ -1,26 +1,29 @@
 """Java properties, forgiving of what editors and people add."""
 
+import json
 import re
 from collections.abc import Mapping
 
 import javaproperties
+from bs4.dammit import UnicodeDammit
 
 from lorahost.errors import SettingsError
-from lorahost.text import decode
 
 FILE_NAME = "serving.properties"
 MAX_BYTES = 2**20
 
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 _COMMENT = re.compile(r"\s#")
-_INVISIBLE = str.maketrans({"\u00a0": " ", "\u200b": None, "\ufeff": None})
+_INVISIBLE = str.maketrans({"\u00a0": " ", "\u200b": None, "\ufeff": None, "\0": None})
 
 
 def parse_properties(data: bytes) -> dict[str, str]:
     if len(data) > MAX_BYTES:
         raise SettingsError(f"{FILE_NAME} is larger than 1 MiB, so it is not a settings file.")
+    # Java reads such a file as Latin-1, and editors save it in some form of Unicode.
+    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "latin-1"]).unicode_markup or ""
     try:
-        pairs = javaproperties.loads(decode(data).translate(_INVISIBLE), object_pairs_hook=list)
+        pairs = javaproperties.loads(text.translate(_INVISIBLE), object_pairs_hook=list)
     except javaproperties.InvalidUEscapeError as error:
         raise SettingsError(f"{FILE_NAME}: {error}. Write a literal backslash as two.") from None
     # Keys differing only in case are one key, and the last one wins.

@@ -6,6 +6,8 @@ from lorahost.settings.loading import OWN_KEYS, LoadedSettings
 
 
 class Row(NamedTuple):
+    """One line of `lorahost settings`."""
+
     key: str
     value: Any
     origin: str

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -17,11 +17,11 @@ from pydantic import (
     model_validator,
 )
 
+from lorahost.adapter_features import Feature
+
 FAST_LOADER = "sagemaker_fast_model_loader"
 LARGEST_RANK = 512
 
-Feature = Literal["dora", "ia3", "bias", "norms", "tokens", "vocabulary"]
-FEATURES: tuple[Feature, ...] = get_args(Feature)
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 
 _DTYPE_NAMES = {
@@ -34,6 +34,8 @@ _DTYPE_NAMES = {
 
 
 class NamedSource(NamedTuple):
+    """One item of option.lora_adapters."""
+
     name: str
     src: str
 
@@ -63,6 +65,8 @@ Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class Settings(BaseModel):
+    """Every effective setting. vLLM's own options are in `engine_options`, still as text."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
     folder: Path
@@ -137,7 +141,7 @@ class Settings(BaseModel):
         if not isinstance(value, str):
             return value
         names = split_list(value.lower())
-        return FEATURES if names == ["all"] else [] if names == ["none"] else names
+        return list(Feature) if names == ["all"] else [] if names == ["none"] else names
 
     @field_validator("env", mode="before")
     @classmethod

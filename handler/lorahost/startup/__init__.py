@@ -1,1 +1,1 @@
-"""From settings to a running service, with everything that can overlap overlapping."""
+"""From settings to a running service. Runs in the server, which starts its child processes here."""

@@ -21,6 +21,8 @@ _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EO
 
 
 class _Member(NamedTuple):
+    """One entry of a tar or zip archive."""
+
     name: str
     size: int
     open: Callable[[], IO[bytes] | None] | None  # None for folders, links and devices
@@ -28,6 +30,8 @@ class _Member(NamedTuple):
 
 
 class _BoundedTarInfo(tarfile.TarInfo):
+    """A tar entry that refuses a header too large to read into memory."""
+
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         # tarfile reads extended headers and sparse maps into memory, whatever size they claim.
         is_header = self.type in (b"x", b"g", b"X", b"L", b"K")

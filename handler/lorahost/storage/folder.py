@@ -14,6 +14,8 @@ from lorahost.storage.interfaces import FileEntry, Storage, disk_errors, is_safe
 
 
 class FolderStorage(Storage):
+    """Storage in a folder. A write is a rename, and a conditional one takes a lock first."""
+
     def __init__(self, path: Path, label: str | None = None) -> None:
         self.path = path.absolute()
         self.location = str(self.path)

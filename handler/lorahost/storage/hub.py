@@ -17,6 +17,8 @@ _TIMEOUT_SECONDS = 20
 
 
 class HubRepository(Source):
+    """The files of one hub repository, all at one commit."""
+
     def __init__(self, repository: str, revision: str | None = None) -> None:
         self.repository = repository
         self.revision = revision
@@ -36,7 +38,7 @@ class HubRepository(Source):
 
     @cached_property
     def _listing(self) -> list[FileEntry]:
-        """Each entry's version is the commit, so that all files come from one."""
+        """The repository's files. Each entry's version is the commit, so that all files come from one."""
         try:
             with self._errors():
                 info = HfApi().model_info(

@@ -10,6 +10,8 @@ from lorahost.errors import MissingFile, StorageError, StorageUnavailable, safe_
 
 
 class FileEntry(NamedTuple):
+    """A file in a listing. Its `version` changes whenever its content does."""
+
     name: str
     size: int
     version: str

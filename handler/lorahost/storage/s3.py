@@ -51,6 +51,8 @@ def client() -> "S3Client":
 
 
 class S3Storage(Storage):
+    """Storage under an S3 prefix. A read that fails or crawls goes on where it was, on a new connection."""
+
     def __init__(self, location: str, label: str | None = None) -> None:
         self.location = location.rstrip("/")
         self.label = label or self.location

@@ -21,13 +21,15 @@ _STORE_ARCHIVE = ".tar.gz"
 
 
 class AdapterListing(NamedTuple):
+    """An adapter's location, and its files as a listing shows them."""
+
     src: str
     # Equal for as long as the adapter is unchanged.
     files: tuple[FileEntry, ...]
 
 
 def start_up_adapters(settings: Settings, model_source: Source) -> dict[str, str]:
-    """Name -> src, from adapters/ in the model folder and beside the model, and option.lora_adapters."""
+    """The source of each adapter in an adapters/ folder or in option.lora_adapters, by name."""
     storages = [
         FolderStorage(settings.folder),
         *([model_source] if isinstance(model_source, Storage) else []),
@@ -61,7 +63,7 @@ def base_names(settings: Settings) -> set[str]:
 
 
 def find_in_store(location: str, name: str) -> AdapterListing | None:
-    """`<name>/` with the adapter at its top, else `<name>.tar.gz`. A folder of other names is not a match."""
+    """Lists a name in the adapter store: `<name>/` with the files at its top, else `<name>.tar.gz`."""
     hidden = any(part.startswith(".") or len(part.encode()) > 240 for part in name.split("/"))
     if hidden or is_archive(name) or not is_safe_name(name):
         return None
@@ -74,7 +76,7 @@ def find_in_store(location: str, name: str) -> AdapterListing | None:
 
 
 def find_at(location: str) -> AdapterListing | None:
-    """`location` is normalised."""
+    """Lists the adapter at a normalised location, if there is one."""
     with suppress(MissingFile):
         if is_archive(location) and not is_hub_id(location):
             parent, name = open_parent(location)
@@ -86,7 +88,7 @@ def find_at(location: str) -> AdapterListing | None:
 
 
 def allowed_source(src: str, prefixes: Sequence[str] | None) -> str:
-    """The spelling that was checked, which is the one to open."""
+    """Refuses a source outside `prefixes`. Returns the spelling that was checked, to be opened."""
     if prefixes is None:
         return src
     if src == UPLOAD and UPLOAD in prefixes:

@@ -97,7 +97,7 @@ def _unpack(location: str, work: Path, label: str, max_size: int) -> list[str]:
 
 
 def _is_visible(name: str) -> bool:
-    """`..` counts as visible, so that unpacking refuses it by name."""
+    """Whether a file is neither hidden nor too deep. `..` passes, so that unpacking refuses it by name."""
     parts = name.split("/")
     is_litter = any(part == "__MACOSX" or (part.startswith(".") and part != "..") for part in parts)
     return len(parts) <= MAX_DEPTH + 1 and not is_litter

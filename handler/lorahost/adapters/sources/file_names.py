@@ -7,6 +7,8 @@ from lorahost.errors import AdapterRefused
 
 
 class FilePair(NamedTuple):
+    """The names of an adapter's config file and weights file, in one format."""
+
     config: str
     weights: str
 
@@ -38,7 +40,7 @@ ALL = MARKERS | COMPANIONS | {MISTRAL.config}
 
 
 def size_limit(name: str) -> int | None:
-    """Files other than weights are parsed whole, so they have limits of their own."""
+    """The most bytes that a file may have, as it is parsed whole. None for the weights."""
     return None if name in WEIGHTS else 128 * 2**20 if name in VOCABULARY else 16 * 2**20
 
 

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from lorahost.api.call import Call, Framing
 from lorahost.api.protocols.lmi_tgi_parameters import Parameters
-from lorahost.api.protocols.lmi_tgi_responses import FAILED_LMI_STREAM, Completion, Json, ResponseBuilder
-from lorahost.engine.frontend.generation import Generation, GenerationParams
-from lorahost.errors import InvalidRequest
+from lorahost.api.protocols.lmi_tgi_responses import FAILED_LMI_STREAM, Completion, ResponseBuilder
+from lorahost.engine.interface import GenerationParams
+from lorahost.errors import InvalidRequest, safe_repr
 from lorahost.service.adapter_service import AdapterRef
 from lorahost.service.service import Lease, Service
+from lorahost.text import Json
 
 T = TypeVar("T")
 
@@ -35,8 +36,8 @@ async def generate_text(
     body: Json,
     route: RouteOptions,
     each: list[AdapterRef | None] | None,
-) -> Any:
-    """Streams and returns None, or returns the reply. `each` has an adapter for every input."""
+) -> Json | list[Json] | None:
+    """Returns the reply, or streams it and returns None. `each`, if given, has an adapter for every input."""
     settings, parameters = service.settings, Parameters.read(body.get("parameters"))
     if route.strict:
         parameters.check_as_tgi(zero_is_greedy="adapter_source" in (body.get("parameters") or {}))
@@ -48,10 +49,10 @@ async def generate_text(
     is_list = isinstance(body["inputs"], list)
     framing = _framing(service, call, body, route, is_list=is_list)
     builder = ResponseBuilder(parameters, route.tgi)
-    params = parameters.params(settings, tgi=route.tgi, streamed=framing is not None)
+    params = parameters.generation_params(settings, tgi=route.tgi, streamed=framing is not None)
 
     async def begin(own: Lease, texts: list[str]) -> list[list[Completion]]:
-        prompts = [await own.model.encode(text, parameters.truncate) for text in texts]
+        prompts = [await own.session.encode(text, parameters.truncate) for text in texts]
         begun = [
             [_completion(own, *pair, one) for one in params] for pair in zip(texts, prompts, strict=True)
         ]
@@ -64,6 +65,11 @@ async def generate_text(
 
     async def with_own_adapter(text: str, ref: AdapterRef | None) -> tuple[Json, str]:
         async with service.lease(ref) as own:
+            if ref and own.has_own_formatters:
+                raise InvalidRequest(
+                    f"{safe_repr(ref.name)} has formatters of its own, which work on a whole request and its "
+                    "reply. Call it alone, not in a list of adapters."
+                )
             return await complete((await begin(own, [text]))[0]), own.version or "base"
 
     if each:
@@ -72,13 +78,14 @@ async def generate_text(
         return [reply for reply, _ in pairs]
     begun = await begin(lease, inputs)
     if framing:
-        return await _stream(call, lease, framing, builder, begun[0][0])
+        await _stream(call, lease, framing, builder, begun[0][0])
+        return None
     replies = await _together(map(complete, begun))
     return replies if is_list or route.in_array else replies[0]
 
 
 def _completion(lease: Lease, text: str, prompt: list[int], params: GenerationParams) -> Completion:
-    return Completion(text, Generation(lease.model, prompt, params), params.sampling.get("seed"))
+    return Completion(text, lease.session.generation(prompt, params), params.sampling.get("seed"))
 
 
 async def _collect(completion: Completion) -> None:
@@ -97,7 +104,7 @@ async def _stream(
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure ends the rest, and is raised as itself."""
+    """Runs the coroutines at once. The first failure cancels the rest, and is raised without a group."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(item) for item in work]
@@ -125,7 +132,7 @@ def _framing(
     if not isinstance(asked, bool | None):
         raise InvalidRequest("`stream` must be true or false.")
     by_default = formatter != "json" and not route.strict and not is_list
-    if not next(ref for ref in (route.streamed, asked, by_default) if ref is not None):
+    if not next(wish for wish in (route.streamed, asked, by_default) if wish is not None):
         return None
     if is_list:
         raise InvalidRequest("A list of inputs cannot be streamed. Send one request for each.")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator
 
-from lorahost.engine.frontend.generation import GenerationParams
+from lorahost.engine.interface import GenerationParams
 from lorahost.errors import InvalidRequest, describe_invalid, safe_repr
 from lorahost.settings import Settings
 
@@ -34,16 +34,18 @@ _NOT_IMPLEMENTED = {
     "merged_adapters": None,
     "api_token": None,
 }
-_CHOOSE_THE_ADAPTER = ("adapter_id", "adapter_source")
-_MAKE_IT_SAMPLE = ("temperature", "top_p", "top_k", "min_p")
+_SELECT_THE_ADAPTER = ("adapter_id", "adapter_source")
+_TURN_SAMPLING_ON = ("temperature", "top_p", "top_k", "min_p")
 _PASSED_ON = {
-    *_MAKE_IT_SAMPLE,
+    *_TURN_SAMPLING_ON,
     *("repetition_penalty", "frequency_penalty", "presence_penalty", "min_tokens", "ignore_eos"),
     *("stop_token_ids", "allowed_token_ids", "logit_bias", "bad_words"),
 }
 
 
 class Parameters(BaseModel):
+    """The `parameters` object of a request, validated and under one name each."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     max_new_tokens: _Count | None = None
@@ -88,12 +90,12 @@ class Parameters(BaseModel):
             if (
                 value is None
                 or value == []
-                or name in _CHOOSE_THE_ADAPTER
+                or name in _SELECT_THE_ADAPTER
                 or _NOT_IMPLEMENTED.get(name) == value
             ):
                 continue
             if key not in cls.model_fields:
-                raise _unknown(name, [*cls.model_fields, *_ALIASES, *_CHOOSE_THE_ADAPTER])
+                raise _unknown(name, [*cls.model_fields, *_ALIASES, *_SELECT_THE_ADAPTER])
             if values.setdefault(key, value) != value:
                 raise InvalidRequest(f"`{name}` is given under two names, with different values. Remove one.")
         try:
@@ -113,10 +115,10 @@ class Parameters(BaseModel):
         # TGI's clients send do_sample=false beside a temperature, and TGI samples. DJL would not.
         if self.temperature == 0 or (self.do_sample is False and not tgi):
             return False
-        return bool(self.do_sample) or any(getattr(self, name) is not None for name in _MAKE_IT_SAMPLE)
+        return bool(self.do_sample) or any(getattr(self, name) is not None for name in _TURN_SAMPLING_ON)
 
-    def params(self, settings: Settings, *, tgi: bool, streamed: bool) -> list[GenerationParams]:
-        """One for each of the `best_of` sequences."""
+    def generation_params(self, settings: Settings, *, tgi: bool, streamed: bool) -> list[GenerationParams]:
+        """How to generate each of the `best_of` sequences."""
         samples = self.samples(tgi=tgi)
         self._check_limits(settings, samples=samples, streamed=streamed)
         sampling = self.model_dump(include=_PASSED_ON, exclude_none=True) | (
@@ -131,13 +133,13 @@ class Parameters(BaseModel):
             GenerationParams(
                 sampling | own_seed,
                 max_new_tokens=self.max_new_tokens or (None if tgi else 30),
-                structure=_structure(self.grammar) if self.grammar else None,
+                structured_output=_structured_output(self.grammar) if self.grammar else None,
                 stop=self.stop,
                 keep_stop=tgi if self.include_stop_str_in_output is None else self.include_stop_str_in_output,
                 keep_special=not self.skip_special_tokens,
                 logprobs=streamed or self.details or self.best_of > 1,
-                top_tokens=self.top_n_tokens,
-                prefill=self.decoder_input_details and self.details,
+                top_logprobs=self.top_n_tokens,
+                prompt_logprobs=self.decoder_input_details and self.details,
             )
             for own_seed in seeds
         ]
@@ -164,8 +166,8 @@ def _unknown(name: str, known: list[str]) -> InvalidRequest:
     )
 
 
-def _structure(grammar: dict[str, Any]) -> dict[str, Any]:
-    """From TGI's `grammar` or LoRAX's `response_format`."""
+def _structured_output(grammar: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's arguments for TGI's `grammar` or LoRAX's `response_format`."""
     kind, value = grammar.get("type"), grammar.get("value", grammar.get("schema"))
     if kind == "json_schema" and isinstance(value, dict):
         value = value.get("schema", value)

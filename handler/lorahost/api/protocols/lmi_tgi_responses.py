@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from lorahost.api.protocols.lmi_tgi_parameters import Parameters
-from lorahost.engine.frontend.generation import Generation, Step, Token
-
-Json = dict[str, Any]
+from lorahost.engine.interface import Generation, Step, Token
+from lorahost.text import Json
 
 FAILED_LMI_STREAM: Json = {
     "token": {"id": -1, "text": "", "log_prob": -1, "logprob": -1, "special_token": True},
@@ -18,6 +16,8 @@ FAILED_LMI_STREAM: Json = {
 
 @dataclass
 class Completion:
+    """One completion of one input, with the steps that it has taken so far."""
+
     inputs: str
     generation: Generation
     seed: int | None
@@ -30,10 +30,13 @@ class Completion:
 
 @dataclass(frozen=True)
 class ResponseBuilder:
+    """A builder of the JSON that LMI or TGI would reply with, whole or as the lines of a stream."""
+
     parameters: Parameters
     tgi: bool
 
     def whole(self, completions: Sequence[Completion]) -> Json:
+        """The reply that is not streamed, from the `best_of` completions of one input."""
         best, *others = sorted(completions, key=lambda completion: -completion.mean_logprob)
         reply: Json = {"generated_text": self._text(best)}
         if self.parameters.details:
@@ -46,9 +49,11 @@ class ResponseBuilder:
         return reply
 
     def line(self, completion: Completion) -> Json:
-        """For the latest step."""
+        """A stream's line for the latest step."""
         step = completion.steps[-1]
-        line: Json = {"index": len(completion.steps) - (not self.tgi), "token": self._generated(step)}
+        # TGI counts tokens from 1, and LMI from 0.
+        index = len(completion.steps) if self.tgi else len(completion.steps) - 1
+        line: Json = {"index": index, "token": self._generated(step)}
         if self.parameters.top_n_tokens:
             line["top_tokens"] = [self._token(token) for token in step.top_tokens]
         if self.tgi:
@@ -62,9 +67,8 @@ class ResponseBuilder:
         return line
 
     def _text(self, completion: Completion) -> str:
-        return completion.inputs * self.parameters.return_full_text + "".join(
-            step.text for step in completion.steps
-        )
+        prompt = completion.inputs if self.parameters.return_full_text else ""
+        return prompt + "".join(step.text for step in completion.steps)
 
     def _summary(self, completion: Completion) -> Json:
         summary = {

@@ -2,34 +2,30 @@
 
 import asyncio
 from contextlib import aclosing
-from typing import Any
+from functools import partial
 
 from lorahost.api.call import Call, Framing
-from lorahost.api.protocols.lmi_tgi_responses import Json
-from lorahost.engine.frontend.openai_layer import parse_request
+from lorahost.api.json_body import SMALL_BODY
 from lorahost.errors import InvalidRequest
 from lorahost.service.service import Lease, Service
+from lorahost.text import Json
 
 MAX_MESSAGES = 10_000
 
 
 async def generate_openai(
     service: Service, call: Call, lease: Lease, body: Json, *, chat: bool, framing: Framing
-) -> Any:
-    """Streams and returns None, or returns the reply."""
+) -> Json | None:
+    """Returns the reply, or streams it and returns None."""
     _check_size(service, body)
-    is_long = len(call.headers.get("content-length", "unknown")) > 5
-    request = (
-        await asyncio.to_thread(parse_request, body, chat=chat) if is_long else parse_request(body, chat=chat)
-    )
-    prompt = getattr(request, "prompt", None)
-    prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
-    if prompts * (request.n or 1) > service.settings.max_choices:
+    parse = partial(lease.session.parse_openai, body, chat=chat)
+    request = parse() if call.body_size < SMALL_BODY else await asyncio.to_thread(parse)
+    if request.choices > service.settings.max_choices:
         raise InvalidRequest(
             f"A request may ask for option.max_choices={service.settings.max_choices} completions at most."
         )
     await lease.take_slot()
-    reply = await lease.model.text.openai.completion(request, lease.model)
+    reply = await request.respond()
     if isinstance(reply, dict):
         return reply
     async with aclosing(reply) as chunks:

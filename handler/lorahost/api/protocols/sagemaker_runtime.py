@@ -1,21 +1,15 @@
 """SageMaker Runtime's own calls, so that a boto3 client reaches this server as it would an endpoint."""
 
-import struct
-import zlib
-
 from lorahost.api.adapter_selection import IDENTIFIER
 from lorahost.api.call import Call, ResponseWriter, encode, with_custom_attributes
+from lorahost.api.protocols import sagemaker_event_stream
 
 _COMPONENT = "x-amzn-sagemaker-inference-component"
 _LONGEST_MESSAGE = 2048
-_EVENT_HEADERS = {
-    ":message-type": "event",
-    ":event-type": "PayloadPart",
-    ":content-type": "application/octet-stream",
-}
 
 
 def emulate_sagemaker_runtime(call: Call, *, event_stream: bool) -> None:
+    """Changes a call's headers and reply as SageMaker does between a caller and the container."""
     forwarded = {
         IDENTIFIER: call.headers.get(_COMPONENT),
         "accept": call.headers.get("x-amzn-sagemaker-accept"),
@@ -30,6 +24,8 @@ def emulate_sagemaker_runtime(call: Call, *, event_stream: bool) -> None:
 
 
 class _RuntimeWriter:
+    """A writer that wraps errors as SageMaker's ModelError, and a streamed reply as events."""
+
     def __init__(self, inner: ResponseWriter, *, event_stream: bool) -> None:
         self._inner, self._event_stream = inner, event_stream
         self._status = 200
@@ -46,14 +42,14 @@ class _RuntimeWriter:
             headers["x-amzn-errortype"] = "ModelError"
         elif self._event_stream:
             headers["x-amzn-sagemaker-content-type"] = headers["content-type"]
-            headers["content-type"] = "application/vnd.amazon.eventstream"
+            headers["content-type"] = sagemaker_event_stream.CONTENT_TYPE
         await self._inner.start(200 if status == 200 else 424, headers, streamed=streamed)
 
     async def write(self, data: bytes, *, last: bool) -> None:
         if self._status != 200:
             data = _model_error(self._status, data.decode())
         elif self._event_stream and data:
-            data = _payload_part(data)
+            data = sagemaker_event_stream.payload_part(data)
         await self._inner.write(data, last=last)
 
 
@@ -67,14 +63,3 @@ def _model_error(status: int, body: str) -> bytes:
             "OriginalMessage": original,
         }
     )
-
-
-def _payload_part(payload: bytes) -> bytes:
-    """AWS's event-stream framing: lengths, their checksum, string headers (type 7), payload, checksum."""
-    headers = b"".join(
-        bytes([len(name)]) + name.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
-        for name, value in _EVENT_HEADERS.items()
-    )
-    lengths = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
-    message = lengths + struct.pack(">I", zlib.crc32(lengths)) + headers + payload
-    return message + struct.pack(">I", zlib.crc32(message))

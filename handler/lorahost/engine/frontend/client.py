@@ -1,126 +1,144 @@
-"""The running engine, as the server sees it."""
+"""`interface.Engine` on vLLM: starts the engine, and sends messages to its workers."""
 
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import psutil
+from vllm.config import VllmConfig
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import PrometheusStatLogger
 
 from lorahost import __version__
+from lorahost.adapter_features import Feature
 from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.checkpoint.layout import Layout
+from lorahost.engine import messages, patch_table
+from lorahost.engine.frontend.adapter_tokenizer import adapter_frontend
 from lorahost.engine.frontend.output_queue import yield_between_steps
-from lorahost.engine.frontend.text_frontend import TextFrontend
-from lorahost.engine.frontend.vllm_errors import vllm_errors
+from lorahost.engine.frontend.session import VllmSession
+from lorahost.engine.frontend.template_sandbox import TemplateSandbox
+from lorahost.engine.frontend.text_frontend import TextFrontend, base_frontend
+from lorahost.engine.frontend.vllm_errors import engine_errors
+from lorahost.engine.interface import AdapterCounts, DamagedFile, HostAdapterHandle
 from lorahost.engine.worker_env import WorkerEnv
-from lorahost.errors import EngineError, NoRoom
+from lorahost.errors import ChildFailed, EngineError, NoRoom
 from lorahost.settings import Settings
 
 # vLLM numbers the dummy adapters of its warm-up from 1.
-_FIRST_ID = 1_000_000
-_LONGEST_PAUSE = 0.1
+_FIRST_LORA_ID = 1_000_000
+_LONGEST_POLL_SECONDS = 0.1
 
 
-class DamagedFile(Exception):
-    """A prepared adapter is missing from the disk, or is not what its digest says."""
+class VllmEngine:
+    """The server's handle on vLLM's engine core and its workers."""
 
-
-@dataclass(frozen=True)
-class HostAdapterHandle:
-    """An adapter in the host memory of every worker."""
-
-    number: int
-    prepared: PreparedAdapter
-    text: TextFrontend
-
-
-class Engine:
-    def __init__(self, config: Any, env: WorkerEnv, settings: Settings) -> None:
+    def __init__(self, config: VllmConfig, env: WorkerEnv, settings: Settings) -> None:
         """Blocks until the workers have loaded the model. They end when the calling thread does."""
-        self._plan, self._settings = env, settings
-        self._numbers = itertools.count(_FIRST_ID)
+        patch_table.check_server_patches()
+        self._env, self._settings = env, settings
+        self._lora_ids = itertools.count(_FIRST_LORA_ID)
+        self._sandbox = TemplateSandbox()
+        # By LoRA id, for the loaded adapters that have files of their own.
+        self._own_frontends: dict[int, TextFrontend] = {}
         try:
             self._llm = AsyncLLM.from_vllm_config(config, usage_context=UsageContext.OPENAI_API_SERVER)
         except (RuntimeError, TimeoutError) as error:
-            raise EngineError(f"The engine did not start: {self._cause() or error}") from None
-        for logger in self._llm.logger_manager.stat_loggers:
-            if hasattr(logger, "gauge_lora_info"):
-                # It makes a new series for every combination of adapters that ever ran together.
-                logger.gauge_lora_info = None
-        self.max_tokens: int = config.model_config.max_model_len
+            raise EngineError(f"The engine did not start: {self._recorded_failure() or error}") from None
+        # Whatever the engine has recorded so far, it has survived.
+        env.failure_file.unlink(missing_ok=True)
+        for logger in self._llm.logger_manager.stat_loggers if self._llm.logger_manager else ():
+            if isinstance(logger, PrometheusStatLogger):
+                patch_table.LORA_INFO_GAUGE.apply_to(logger, None)
+        self.max_model_len = config.model_config.max_model_len
+        self.dtype = str(config.model_config.dtype).removeprefix("torch.")
 
     async def open(self) -> None:
-        """Once, in the event loop that will use the engine."""
+        """Starts reading the engine's outputs. Call it once, in the event loop that will use the engine."""
         yield_between_steps(self._llm.engine_core)
         self._llm._run_output_handler()
         await self._llm.get_supported_tasks()
-        if set(await self._each_worker("version")) != {__version__}:
+        if set(await self._ask_workers(messages.GetVersion())) != {__version__}:
             raise EngineError("A vLLM worker runs without lorahost's plugin. Install lorahost with pip.")
-        self.text = TextFrontend.of_base(self._llm, self._settings)
-
-    @property
-    def failure(self) -> str | None:
-        return (self._cause() or "its process ended") if self._llm.errored else None
+        self._base_frontend = base_frontend(self._llm, self._settings)
 
     def close(self) -> None:
-        # vLLM kills the workers one by one, and trips over one that has ended meanwhile. What it then
-        # leaves has had SIGTERM, and ends with this process at the latest.
+        # vLLM kills the workers one by one, and fails on one that has ended meanwhile. The workers that
+        # it then leaves have had SIGTERM, and end with this process at the latest.
         with suppress(psutil.NoSuchProcess):
             self._llm.shutdown(timeout=2)
 
-    async def describe(self, layout: Layout) -> tuple[dict[str, str], Counter[str]]:
+    @property
+    def max_input_tokens(self) -> int:
+        return self._base_frontend.max_input_tokens
+
+    @property
+    def failure(self) -> str | None:
+        return (self._recorded_failure() or "its process ended") if self._llm.errored else None
+
+    def session(self, name: str, adapter: HostAdapterHandle | None) -> VllmSession:
+        own = self._own_frontends.get(adapter.lora_id) if adapter else None
+        return VllmSession(name, own or self._base_frontend, adapter)
+
+    async def describe_layers(self, layout: Layout) -> tuple[dict[str, str], Counter[Feature]]:
         """What adapters cannot change and why, and the bytes that each feature takes on the fullest rank."""
-        shapes = {name: list(module.shape) for name, module in layout.modules.items()}
+        shapes = {name: module.shape for name, module in layout.modules.items()}
         unsupported = dict.fromkeys(shapes, "vLLM cannot adapt that layer of this model; train without it")
-        reserved: Counter[str] = Counter()
-        for rank in await self._each_worker("describe", shapes):
-            reserved |= Counter(rank["reserved"])
-            for module, parts in rank["served"].items():
+        reserved: Counter[Feature] = Counter()
+        for report in await self._ask_workers(messages.DescribeLayers(shapes)):
+            reserved |= Counter(report.reserved_bytes)
+            for module, parts in report.refused_parts.items():
                 unsupported.pop(module, None)
                 unsupported |= {f"{module}:{part}": reason for part, reason in parts.items()}
         return unsupported, reserved
 
-    async def load(self, prepared: PreparedAdapter, scratch: Path) -> HostAdapterHandle:
-        """The workers read it in threads of their own, and are asked between steps how far they are."""
-        number, pause, resident = next(self._numbers), 0.002, None
+    async def load(self, prepared: PreparedAdapter) -> HostAdapterHandle:
+        adapter, is_loaded = HostAdapterHandle(next(self._lora_ids), prepared), False
         try:
-            while "reading" in (states := await self._each_worker("read", number, str(prepared.path))):
-                await asyncio.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
-            if "damaged" in states:
-                raise DamagedFile
-            if "failed" in states:
-                raise NoRoom("The adapter could not be read into memory. Lower option.max_cpu_loras.")
-            text = self.text
+            await self._read_in_workers(adapter)
             if prepared.files:
-                text = await asyncio.to_thread(text.of_adapter, prepared, scratch)
-            resident = HostAdapterHandle(number, prepared, text)
+                self._own_frontends[adapter.lora_id] = await asyncio.to_thread(
+                    adapter_frontend, self._base_frontend, prepared, self._sandbox, self._env.work
+                )
+            is_loaded = True
         finally:
-            if resident is None and not self.failure:
-                await self.forget(number)
-        return resident
+            if not is_loaded and not self.failure:
+                await self.unload(adapter)
+        return adapter
 
-    async def forget(self, number: int) -> None:
-        await self._each_worker("forget", number)
+    async def unload(self, adapter: HostAdapterHandle) -> None:
+        self._own_frontends.pop(adapter.lora_id, None)
+        await self._ask_workers(messages.UnloadAdapter(adapter.lora_id))
 
-    async def pin(self, numbers: Iterable[int]) -> None:
-        await self._each_worker("pin", list(numbers))
+    async def pin(
+        self, slots: Sequence[HostAdapterHandle], vocabulary_slots: Sequence[HostAdapterHandle]
+    ) -> None:
+        ids = (frozenset(adapter.lora_id for adapter in pinned) for pinned in (slots, vocabulary_slots))
+        await self._ask_workers(messages.PinAdapters(*ids))
 
-    async def count(self) -> dict[str, int]:
-        """Adapters in device slots and in host memory."""
-        counts: dict[str, int] = (await self._each_worker("count"))[0]
-        return counts
+    async def count(self) -> AdapterCounts:
+        return (await self._ask_workers(messages.CountAdapters()))[0]
 
-    async def _each_worker(self, call: str, *arguments: object) -> list[Any]:
-        with vllm_errors():
-            return list(await self._llm.collective_rpc(f"lorahost_{call}", args=arguments))
+    async def _read_in_workers(self, adapter: HostAdapterHandle) -> None:
+        """Each worker reads the file in a thread of its own, and is asked between steps how far it is."""
+        message, pause = messages.ReadAdapter(adapter.lora_id, str(adapter.prepared.path)), 0.002
+        while "reading" in (states := {one.state: one for one in await self._ask_workers(message)}):
+            await asyncio.sleep(pause := min(1.5 * pause, _LONGEST_POLL_SECONDS))
+        if "failed" in states:
+            raise ChildFailed(states["failed"].traceback)
+        if "damaged" in states:
+            raise DamagedFile
+        if "out of memory" in states:
+            raise NoRoom("The adapter could not be read into memory. Lower option.max_cpu_loras.")
 
-    def _cause(self) -> str | None:
-        note = self._plan.failure_file
-        return note.read_text() if note.exists() else None
+    async def _ask_workers(self, message: messages.Message[messages.Reply]) -> list[messages.Reply]:
+        with engine_errors():
+            replies = await self._llm.collective_rpc("lorahost_answer", args=message.dump())
+        return [message.load_reply(reply) for reply in replies]
+
+    def _recorded_failure(self) -> str | None:
+        file = self._env.failure_file
+        return file.read_text() if file.exists() else None

@@ -1,7 +1,8 @@
-"""From token ids to text, one token at a time, so that a stream's pieces add up to the plain answer."""
+"""From token ids to text, one token at a time, so that a stream's lines add up to the plain answer."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from vllm.tokenizers import TokenizerLike
 
 _UNFINISHED = "\ufffd"
 # More than any character's bytes: what is still unfinished by then never will be.
@@ -9,9 +10,12 @@ _MOST_PENDING = 32
 
 
 class Detokenizer:
-    """A token's text depends on the one before it, and a character may span several tokens."""
+    """An incremental decoder, which gives the text that each next token adds.
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
+    A token's text depends on the one before it, and a character may span several tokens.
+    """
+
+    def __init__(self, tokenizer: TokenizerLike, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         endings = (list(prompt[-count:]) for count in range(1, 9))
         self._context = next((ids for ids in endings if _UNFINISHED not in self.text_of(ids)), [])
@@ -19,11 +23,11 @@ class Detokenizer:
 
     def text_of(self, ids: Sequence[int]) -> str:
         # The embedding may have more rows than the tokenizer has tokens.
-        pieces = filter(None, self._tokenizer.convert_ids_to_tokens(list(ids)))
-        return str(self._tokenizer.convert_tokens_to_string(list(pieces)))
+        tokens = filter(None, self._tokenizer.convert_ids_to_tokens(list(ids)))
+        return str(self._tokenizer.convert_tokens_to_string(list(tokens)))
 
-    def alone(self, token: int) -> str:
-        """As it would read after what has been shown, without becoming part of it."""
+    def peek(self, token: int) -> str:
+        """The text that this token would add, without adding it."""
         return self._after_context([token])
 
     def add(self, token: int) -> str:
@@ -43,7 +47,7 @@ class Detokenizer:
 
 
 class StopSequences:
-    """Passes text on up to the first stop sequence. What might be the start of one is held back."""
+    """A filter that ends a text at the first stop sequence. It holds back what might be the start of one."""
 
     def __init__(self, sequences: Sequence[str], *, keep: bool) -> None:
         self._sequences, self._keep = sequences, keep

@@ -1,70 +1,47 @@
-"""One completion, token by token, as LMI and TGI describe it."""
+"""`interface.Generation` on vLLM: one completion, token by token, as LMI and TGI describe it."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
 
 from vllm.inputs import tokens_input
+from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from lorahost.engine.frontend.detokenizer import Detokenizer, StopSequences
-from lorahost.engine.frontend.request_submitter import Model
-from lorahost.engine.frontend.vllm_errors import vllm_errors
+from lorahost.engine.frontend.request_submitter import RequestSubmitter
+from lorahost.engine.frontend.text_frontend import TextFrontend
+from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, validation_errors
+from lorahost.engine.interface import FinishReason, GenerationParams, Step, Token
 from lorahost.errors import GenerationFailed, InvalidRequest
 
-Finish = Literal["length", "eos_token", "stop_sequence"]
 # JSON has no minus infinity. vLLM's OpenAI layer writes the same.
 _IMPOSSIBLE = -9999.0
 
-
-class Token(NamedTuple):
-    id: int
-    text: str
-    logprob: float | None
-    special: bool
+# The log-probs at one position, by token id.
+_Scores = Mapping[int, Logprob]
 
 
-class Step(NamedTuple):
-    token: Token
-    # What this step adds to the answer.
-    text: str
-    top_tokens: list[Token]
-    finish: Finish | None
+class VllmGeneration:
+    """One completion. It makes its own text and finds its own stop sequences, as TGI's rules need."""
 
-
-@dataclass(frozen=True)
-class GenerationParams:
-    # Arguments of vLLM's SamplingParams.
-    sampling: dict[str, Any] = field(default_factory=dict)
-    max_new_tokens: int | None = None
-    structure: dict[str, Any] | None = None
-    stop: Sequence[str] = ()
-    keep_stop: bool = False
-    keep_special: bool = False
-    logprobs: bool = False
-    top_tokens: int = 0
-    prefill: bool = False
-
-
-class Generation:
-    def __init__(self, model: Model, prompt: list[int], wanted: GenerationParams) -> None:
+    def __init__(
+        self, submitter: RequestSubmitter, frontend: TextFrontend, prompt: list[int], params: GenerationParams
+    ) -> None:
         self.prompt = prompt
         self.prefill: list[Token] = []
-        self._model, self._wanted = model, wanted
-        self._special = model.text.special_ids
-        self._text = Detokenizer(model.text.tokenizer, prompt)
-        self._stops = StopSequences(wanted.stop, keep=wanted.keep_stop)
+        self._submitter, self._frontend, self._params = submitter, frontend, params
+        self._special = frontend.special_ids
+        self._text = Detokenizer(frontend.tokenizer, prompt)
+        self._stops = StopSequences(params.stop, keep=params.keep_stop)
 
     async def steps(self) -> AsyncGenerator[Step, None]:
-        """The last step, and no other, has a `finish`."""
-        async with aclosing(self._model.generate(tokens_input(self.prompt), self._sampling())) as outputs:
+        async with aclosing(self._submitter.generate(tokens_input(self.prompt), self._sampling())) as outputs:
             async for output in outputs:
                 if output.prompt_logprobs:
                     self.prefill = self._prefill(output.prompt_logprobs)
                 (choice,) = output.outputs
                 if choice.finish_reason not in (None, "stop", "length"):
-                    raise GenerationFailed("The engine could not finish this request.")
+                    raise GenerationFailed(COULD_NOT_FINISH)
                 for index, token in enumerate(choice.token_ids):
                     reason = choice.finish_reason if index == len(choice.token_ids) - 1 else None
                     step = self._step(token, choice.logprobs[index] if choice.logprobs else {}, reason)
@@ -72,44 +49,49 @@ class Generation:
                     if step.finish:
                         return
 
-    def _sampling(self) -> Any:
-        wanted, limit = self._wanted, self._model.text.llm.model_config.max_model_len
-        if len(self.prompt) + (wanted.max_new_tokens or 0) > limit:
+    def _sampling(self) -> SamplingParams:
+        params, limit = self._params, self._frontend.llm.model_config.max_model_len
+        if len(self.prompt) + (params.max_new_tokens or 0) > limit:
             raise InvalidRequest(
-                f"The prompt's {len(self.prompt)} tokens and max_new_tokens={wanted.max_new_tokens} come to "
+                f"The prompt's {len(self.prompt)} tokens and max_new_tokens={params.max_new_tokens} come to "
                 f"more than this server's {limit}. Ask for fewer, or raise option.max_model_len."
             )
-        with vllm_errors():
+        grammar = params.structured_output
+        with validation_errors():
             return SamplingParams(
-                **wanted.sampling,
-                max_tokens=wanted.max_new_tokens,
-                structured_outputs=StructuredOutputsParams(**wanted.structure) if wanted.structure else None,
-                logprobs=wanted.top_tokens if wanted.logprobs else None,
-                prompt_logprobs=0 if wanted.prefill else None,
+                **params.sampling,
+                max_tokens=params.max_new_tokens,
+                structured_outputs=StructuredOutputsParams(**grammar) if grammar else None,
+                logprobs=params.top_logprobs if params.logprobs else None,
+                prompt_logprobs=0 if params.prompt_logprobs else None,
                 output_kind=RequestOutputKind.DELTA,
                 detokenize=False,
             )
 
-    def _step(self, token: int, scores: dict[int, Any], reason: str | None) -> Step:
-        ranked = sorted(scores, key=lambda id_: scores[id_].rank)[: self._wanted.top_tokens]
-        top_tokens = [self._token(id_, self._text.alone(id_), scores) for id_ in ranked]
+    def _step(self, token: int, scores: _Scores, reason: str | None) -> Step:
+        ranked = sorted(scores, key=lambda id_: scores[id_].rank or 0)[: self._params.top_logprobs]
+        top_tokens = [self._token(id_, self._text.peek(id_), scores) for id_ in ranked]
         # A stop token is no part of the answer, even if the tokenizer takes it for ordinary text.
-        hidden = (token in self._special or reason == "stop") and not self._wanted.keep_special
+        hidden = (token in self._special or reason == "stop") and not self._params.keep_special
         own = "" if hidden else self._text.add(token)
         text = self._stops.add(own + (self._text.flush() if reason else ""), last=bool(reason))
-        finish: Finish | None = None
-        if self._stops.found or reason:
-            finish = "stop_sequence" if self._stops.found else "length" if reason == "length" else "eos_token"
         # Clients join the texts of the tokens that are not special.
         special = hidden and not text
-        safe_repr = self._token(token, self._text.text_of([token]) if special else text, scores)
-        return Step(safe_repr._replace(special=special), text, top_tokens, finish)
+        reported = self._token(token, self._text.text_of([token]) if special else text, scores)
+        return Step(reported._replace(special=special), text, top_tokens, self._finish_reason(reason))
 
-    def _prefill(self, positions: Sequence[dict[int, Any] | None]) -> list[Token]:
-        text = Detokenizer(self._model.text.tokenizer, [])
+    def _finish_reason(self, vllms_reason: str | None) -> FinishReason | None:
+        if self._stops.found:
+            return "stop_sequence"
+        if vllms_reason is None:
+            return None
+        return "length" if vllms_reason == "length" else "eos_token"
+
+    def _prefill(self, positions: Iterable[_Scores | None]) -> list[Token]:
+        text = Detokenizer(self._frontend.tokenizer, [])
         pairs = zip(self.prompt, positions, strict=True)
         return [self._token(token, text.add(token), scores or {}) for token, scores in pairs]
 
-    def _token(self, token: int, text: str, scores: dict[int, Any]) -> Token:
+    def _token(self, token: int, text: str, scores: _Scores) -> Token:
         logprob = max(scores[token].logprob, _IMPOSSIBLE) if token in scores else None
         return Token(token, text, logprob, token in self._special)

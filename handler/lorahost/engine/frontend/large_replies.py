@@ -1,4 +1,4 @@
-"""vLLM's OpenAI classes, changed to build a reply with many log-probs beside the event loop."""
+"""vLLM's OpenAI classes, changed to build a reply with many log-probs outside the event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -7,51 +7,70 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pydantic import BaseModel
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.outputs import RequestOutput
+
+from lorahost.engine import patch_table
+from lorahost.text import Json
 
 _FEW_SCORED_TOKENS = 256
-# Each further thread would take a share of the interpreter from the loop.
+# One thread, as each further one would take a share of the interpreter from the event loop.
 _builder = ThreadPoolExecutor(1, "replies")
 
 
 @dataclass(frozen=True)
 class LargeReply:
-    build: Callable[[], Any]
+    """A reply that is yet to be built. It passes through vLLM's code in place of the reply itself."""
 
-    async def dumped(self) -> dict[str, Any]:
+    build: Callable[[], BaseModel]
+
+    async def dump(self) -> Json:
         return await asyncio.get_running_loop().run_in_executor(_builder, self._dump)
 
-    def _dump(self) -> dict[str, Any]:
+    def _dump(self) -> Json:
         reply = self.build()
         # A choice at a time, as pydantic lets no other thread run while it dumps.
         choices = [choice.model_dump() for choice in getattr(reply, "choices", ())]
-        rest: dict[str, Any] = reply.model_dump(exclude={"choices"})
-        return rest | {"choices": choices}
+        return reply.model_dump(exclude={"choices"}) | {"choices": choices}
 
 
-class Completions(OpenAIServingCompletion):
-    def request_output_to_completion_response(self, results: Sequence[Any], *others: Any) -> Any:
+class CompletionServing(OpenAIServingCompletion):
+    """vLLM's completions, which may answer with a `LargeReply`."""
+
+    @patch_table.COMPLETION_REPLY.overrides
+    def request_output_to_completion_response(  # type: ignore[override]
+        self, results: list[RequestOutput], *others: Any
+    ) -> BaseModel | LargeReply:
         build = partial(super().request_output_to_completion_response, results, *others)
         return LargeReply(build) if _is_large(results) else build()
 
 
-class Chat(OpenAIServingChat):
-    async def chat_completion_full_generator(
-        self, request: Any, outputs: AsyncIterator[Any], *others: Any, **named: Any
-    ) -> Any:
+class ChatServing(OpenAIServingChat):
+    """vLLM's chat completions, which may answer with a `LargeReply`."""
+
+    @patch_table.CHAT_REPLY.overrides
+    async def chat_completion_full_generator(  # type: ignore[override]
+        self,
+        request: ChatCompletionRequest,
+        outputs: AsyncIterator[RequestOutput],
+        *others: Any,
+        **named: Any,
+    ) -> BaseModel | LargeReply:
         results = [output async for output in outputs]
-        # Once it has the outputs, it waits for nothing.
-        build = partial(super().chat_completion_full_generator, request, _again(results), *others, **named)
+        # With the outputs collected, vLLM's coroutine never suspends, so it can run in another thread.
+        build = partial(super().chat_completion_full_generator, request, _replay(results), *others, **named)
         return LargeReply(lambda: asyncio.run(build())) if _is_large(results) else await build()
 
 
-async def _again(results: Sequence[Any]) -> AsyncIterator[Any]:
+async def _replay(results: Sequence[RequestOutput]) -> AsyncIterator[RequestOutput]:
     for result in results:
         yield result
 
 
-def _is_large(results: Sequence[Any]) -> bool:
+def _is_large(results: Sequence[RequestOutput]) -> bool:
     in_prompts = sum(len(result.prompt_logprobs or ()) for result in results)
     in_choices = sum(len(choice.logprobs or ()) for result in results for choice in result.outputs)
     return in_prompts + in_choices > _FEW_SCORED_TOKENS

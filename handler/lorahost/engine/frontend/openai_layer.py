@@ -5,33 +5,31 @@ import copy
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TypeVar
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.v1.engine.async_llm import AsyncLLM
 
-from lorahost.engine.frontend.large_replies import Chat, Completions, LargeReply
-from lorahost.engine.frontend.vllm_errors import vllm_errors
-from lorahost.errors import GenerationFailed, InvalidRequest, safe_repr
+from lorahost.engine import patch_table
+from lorahost.engine.frontend.large_replies import ChatServing, CompletionServing, LargeReply
+from lorahost.engine.frontend.request_submitter import RequestSubmitter
+from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
+from lorahost.errors import GenerationFailed, InvalidRequest
+from lorahost.text import Json
 
-if TYPE_CHECKING:
-    from lorahost.engine.frontend.request_submitter import Model
-
-Json = dict[str, Any]
+Serving = TypeVar("Serving", ChatServing, CompletionServing)
 
 
-def parse_request(body: Json, *, chat: bool) -> Any:
+def parse_request(body: Json, *, chat: bool) -> ChatCompletionRequest | CompletionRequest:
     schema = ChatCompletionRequest if chat else CompletionRequest
-    try:
-        with vllm_errors():
-            # The adapter has been chosen already.
-            request = schema.model_validate(body | {"model": None})
-    except (AttributeError, LookupError) as error:
-        # Some of vLLM's checks look inside a field before its type has been checked.
-        raise InvalidRequest(f"A field has the wrong type or lacks a key: {safe_repr(str(error))}.") from None
+    with validation_errors(TypeError, AttributeError, LookupError):
+        # The adapter has been chosen already.
+        request = schema.model_validate(body | {"model": None})
     # Without a side, vLLM tokenises all of a text however little of it is kept.
     if request.truncate_prompt_tokens is not None:
         request.truncation_side = request.truncation_side or "left"
@@ -39,8 +37,10 @@ def parse_request(body: Json, *, chat: bool) -> Any:
 
 
 class OpenAILayer:
-    def __init__(self, llm: Any, options: Json) -> None:
-        templates = {
+    """vLLM's objects that serve chat completions and completions, built for one tokenizer and template."""
+
+    def __init__(self, llm: AsyncLLM, options: Json) -> None:
+        templates: Json = {
             "request_logger": None,
             "chat_template": options["chat_template"],
             "chat_template_content_format": options.get("chat_template_content_format", "auto"),
@@ -50,43 +50,65 @@ class OpenAILayer:
             "tool_parser": options.get("tool_call_parser"),
             "reasoning_parser": llm.vllm_config.structured_outputs_config.reasoning_parser,
         }
-        shared = {
+        shared: Json = {
             "online_renderer": OnlineRenderer(llm.model_config, llm.renderer, **templates),
             "enable_prompt_tokens_details": options.get("enable_prompt_tokens_details", False),
         }
         models = OpenAIServingModels(llm, [])
         role = options.get("response_role", "assistant")
-        self._chat = Chat(llm, models, role, **shared, **templates)
-        self._completion = Completions(llm, models, request_logger=None, **shared)
+        self.chat = ChatServing(llm, models, role, **shared, **templates)
+        self.completion = CompletionServing(llm, models, request_logger=None, **shared)
 
-    async def answer(self, request: Any, model: "Model") -> Json | AsyncGenerator[Json, None]:
-        chat = isinstance(request, ChatCompletionRequest)
-        serving = copy.copy(self._chat if chat else self._completion)
-        serving.engine_client, serving.models = model, copy.copy(serving.models)
-        serving.models.base_model_paths = [BaseModelPath(model.name, model.name)]
-        with vllm_errors():
-            reply = await (serving.create_chat_completion if chat else serving.create_completion)(request)
-            if isinstance(reply, LargeReply):
-                return _checked(await reply.dumped(), model)
+
+@dataclass(frozen=True)
+class VllmOpenAIRequest:
+    """`interface.OpenAIRequest` on vLLM: a parsed body, with all that is needed to run it."""
+
+    request: ChatCompletionRequest | CompletionRequest
+    layer: OpenAILayer
+    submitter: RequestSubmitter
+    model_name: str
+
+    @property
+    def choices(self) -> int:
+        prompt = getattr(self.request, "prompt", None)
+        is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return (len(prompt or ()) if is_several else 1) * (self.request.n or 1)
+
+    async def respond(self) -> Json | AsyncGenerator[Json, None]:
+        with validation_errors():
+            reply = await (
+                self._own_copy(self.layer.chat).create_chat_completion(self.request)
+                if isinstance(self.request, ChatCompletionRequest)
+                else self._own_copy(self.layer.completion).create_completion(self.request)
+            )
         if (task := asyncio.current_task()) and task.cancelling():
             # vLLM has turned the cancellation into a reply.
             raise asyncio.CancelledError
         if isinstance(reply, AsyncGenerator):
-            return _chunks(reply, model)
-        dumped: Json = reply.model_dump()
-        return _checked(dumped, model)
+            return self._chunks(reply)
+        with engine_errors():
+            dumped = await reply.dump() if isinstance(reply, LargeReply) else reply.model_dump()
+        if "error" not in dumped:
+            return dumped
+        if dumped["error"]["code"] >= 500:
+            raise self.submitter.failure or GenerationFailed(COULD_NOT_FINISH)
+        raise InvalidRequest(dumped["error"]["message"])
 
+    def _own_copy(self, shared: Serving) -> Serving:
+        """A copy of the serving object that sends to our submitter, and replies under our model's name."""
+        serving, models = copy.copy(shared), copy.copy(shared.models)
+        patch_table.SERVED_NAMES.apply_to(models, [BaseModelPath(self.model_name, self.model_name)])
+        patch_table.SERVING_MODELS.apply_to(serving, models)
+        patch_table.SERVING_ENGINE.apply_to(serving, self.submitter)
+        return serving
 
-async def _chunks(events: AsyncGenerator[str, None], model: "Model") -> AsyncGenerator[Json, None]:
-    async with aclosing(events):
-        async for event in events:
-            if event.startswith("data: {"):
-                yield _checked(json.loads(event.removeprefix("data: ")), model)
-
-
-def _checked(reply: Json, model: "Model") -> Json:
-    if "error" not in reply:
-        return reply
-    if reply["error"]["code"] >= 500:
-        raise model.failure or GenerationFailed("The engine could not finish this request.")
-    raise InvalidRequest(reply["error"]["message"])
+    async def _chunks(self, events: AsyncGenerator[str, None]) -> AsyncGenerator[Json, None]:
+        async with aclosing(events):
+            async for event in events:
+                if event.startswith("data: {"):
+                    chunk = json.loads(event.removeprefix("data: "))
+                    if "error" in chunk:
+                        # By now only the submitter can refuse a request, so any other error is a bug.
+                        raise self.submitter.failure or RuntimeError("vLLM's stream failed, and logged why.")
+                    yield chunk

@@ -7,54 +7,62 @@ until the loop stands still for seconds and /ping fails.
 import asyncio
 import time
 from collections import deque
-from typing import Any
+from typing import cast
+
+from vllm.outputs import RequestOutput
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from lorahost.engine import patch_table
 
 MAX_MERGED = 32
-_TURN_SECONDS = 0.01
+_YIELD_EVERY_SECONDS = 0.01
 
 
 class OutputQueue:
-    """Takes the place of vLLM's collector of one request's outputs, and merges only a few at a time."""
+    """One request's outputs, taken over from vLLM's collector. It merges only a few into one."""
 
-    def __init__(self, collector: Any) -> None:
-        self._pieces: deque[Any] = deque(filter(None, [collector.get_nowait()]))
+    def __init__(self, collector: RequestOutputCollector) -> None:
+        early = cast(RequestOutput | None, collector.get_nowait())
+        self._outputs: deque[RequestOutput | Exception] = deque([early] if early else [])
         self._arrived = asyncio.Event()
-        self._are_deltas: bool = collector.aggregate
-        # How many more outputs the last piece takes.
+        self._are_deltas = collector.aggregate
+        # How many more outputs may be merged into the last one.
         self._room = 0
-        collector.put = self._put
+        patch_table.COLLECTOR_PUT.apply_to(collector, self._put)
 
-    async def next(self) -> Any:
-        if self._pieces:
-            # Other callers get a turn between two pieces.
+    async def next(self) -> RequestOutput:
+        if self._outputs:
+            # Other callers get a turn between two outputs.
             await asyncio.sleep(0)
-        while not self._pieces:
+        while not self._outputs:
             self._arrived.clear()
             await self._arrived.wait()
-        if isinstance(piece := self._pieces.popleft(), Exception):
-            raise piece
-        return piece
+        if isinstance(output := self._outputs.popleft(), Exception):
+            raise output
+        return output
 
-    def _put(self, output: Any) -> None:
-        mergeable = self._are_deltas and not isinstance(output, Exception)
-        if mergeable and self._pieces and self._room:
-            self._pieces[-1].add(output, aggregate=True)
+    def _put(self, output: RequestOutput | Exception) -> None:
+        last = self._outputs[-1] if self._outputs else None
+        if self._room and isinstance(last, RequestOutput) and isinstance(output, RequestOutput):
+            last.add(output, aggregate=True)
             self._room -= 1
         else:
-            self._pieces.append(output)
-            self._room = MAX_MERGED - 1 if mergeable else 0
+            self._outputs.append(output)
+            self._room = MAX_MERGED - 1 if self._are_deltas else 0
         self._arrived.set()
 
 
-def yield_between_steps(engine_core: Any) -> None:
-    """vLLM works through the engine's steps without a pause, for as long as any are waiting."""
+def yield_between_steps(engine_core: EngineCoreClient) -> None:
+    """Lets other tasks run while vLLM works through the engine's steps, which it does without a pause."""
     next_step, paused = engine_core.get_output_async, 0.0
 
-    async def after_a_pause() -> Any:
+    async def after_a_pause() -> EngineCoreOutputs:
         nonlocal paused
-        if time.monotonic() - paused > _TURN_SECONDS:
+        if time.monotonic() - paused > _YIELD_EVERY_SECONDS:
             await asyncio.sleep(0)
             paused = time.monotonic()
         return await next_step()
 
-    engine_core.get_output_async = after_a_pause
+    patch_table.NEXT_ENGINE_OUTPUT.apply_to(engine_core, after_a_pause)

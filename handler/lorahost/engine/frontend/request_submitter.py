@@ -1,69 +1,65 @@
-"""The base model or one adapter, for the length of one call."""
+"""The one way by which a request reaches the engine, also a request of vLLM's OpenAI layer."""
 
 import math
 import uuid
-from collections.abc import AsyncGenerator, Iterable
-from typing import Any
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any, cast
 
+from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
-from vllm.renderers import TokenizeParams
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.metrics.stats import RequestStateStats
 
-from lorahost.engine.frontend.client import HostAdapterHandle
 from lorahost.engine.frontend.output_queue import OutputQueue
-from lorahost.engine.frontend.text_frontend import TextFrontend
-from lorahost.engine.frontend.vllm_errors import vllm_errors
+from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
 from lorahost.errors import GenerationFailed, InvalidRequest, LorahostError
 
 
-class Model:
-    """Every request reaches the engine through `generate`, also those of vLLM's OpenAI layer."""
+@dataclass(frozen=True)
+class RequestLimits:
+    """What a request for one adapter, or for the base, may hold."""
 
-    def __init__(self, base: TextFrontend, name: str, adapter: HostAdapterHandle | None = None) -> None:
-        self.name = name
-        self.text = adapter.text if adapter else base
+    max_input_tokens: int
+    vocab_size: int
+    # vLLM builds grammars for the base's tokens only.
+    has_base_vocabulary: bool
+
+
+class RequestSubmitter:
+    """The sender of one call's requests, which adds that call's adapter and checks what comes back.
+
+    vLLM's OpenAI layer takes it for an engine client, so it has the members of one that the layer uses.
+    """
+
+    def __init__(self, llm: AsyncLLM, lora: LoRARequest | None, limits: RequestLimits) -> None:
         self.prompt_tokens = self.generated_tokens = 0
-        # The OpenAI layer swallows what fails a stream.
+        # Kept because the OpenAI layer swallows the exception that fails a stream.
         self.failure: LorahostError | None = None
-        self._llm = self.text.llm
-        self._vocab_size = adapter.prepared.summary.vocab_size if adapter else base.vocab_size
+        self._llm, self._lora, self._limits = llm, lora, limits
         self._running: set[str] = set()
         self._closed = False
-        self._lora = None
-        if adapter:
-            # The name keys the prefix cache: it keeps versions apart, and tenants with equal adapters.
-            key = f"{name}@{adapter.prepared.digest}"
-            self._lora = LoRARequest(key, adapter.number, str(adapter.prepared.path))
-
-    async def encode(self, text: str, keep_last: int | None) -> list[int]:
-        limit = self._llm.model_config.max_model_len
-        keep_last = keep_last and min(keep_last, self.text.max_input_tokens)
-        with vllm_errors():
-            rules = TokenizeParams(limit, truncate_prompt_tokens=keep_last, truncation_side="left")
-            (encoded,) = await self._llm.renderer.render_cmpl_async([{"prompt": text}], rules)
-        return list(encoded["prompt_token_ids"])
 
     async def generate(
-        self, prompt: Any, sampling: Any, _request_id: str = "", **options: Any
-    ) -> AsyncGenerator[Any, None]:
-        # Our own id, as a caller's could be another's.
-        request_id = uuid.uuid4().hex
+        self, prompt: EngineInput, sampling: SamplingParams, _request_id: str = "", **options: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """As `AsyncLLM.generate`, but under an id of our own, as a caller's could be another's."""
+        request_id, token_ids = uuid.uuid4().hex, cast(list[int], prompt.get("prompt_token_ids", []))
+        options["lora_request"] = self._lora
         try:
-            self._check(prompt.get("prompt_token_ids", ()), sampling)
+            self._check(token_ids, sampling)
             self._running.add(request_id)
-            with vllm_errors():
-                options["lora_request"] = self._lora
-                outputs = OutputQueue(await self._llm.add_request(request_id, prompt, sampling, **options))
-                self.prompt_tokens += len(prompt.get("prompt_token_ids", ()))
-                processor = self._llm.output_processor
-                choices = processor.external_req_ids.get(request_id, ())
-                statistics = [processor.request_states[choice].stats for choice in choices]
+            with validation_errors():
+                collector = await self._llm.add_request(request_id, prompt, sampling, **options)
+            outputs, statistics = OutputQueue(collector), self._statistics(request_id)
+            self.prompt_tokens += len(token_ids)
+            with engine_errors():
                 while request_id in self._running:
                     output = await outputs.next()
-                    if any(own.is_corrupted for own in [output.metrics, *statistics]) or _has_nan(output):
-                        raise GenerationFailed(
-                            "The model's numbers overflowed on this request. Use a wider option.dtype, "
-                            "or use an adapter with smaller weights."
-                        )
+                    _check_output(output, statistics)
                     self.generated_tokens += sum(len(choice.token_ids) for choice in output.outputs)
                     if output.finished:
                         self._running.discard(request_id)
@@ -75,26 +71,28 @@ class Model:
             await self._abort({request_id})
 
     async def close(self) -> None:
-        """After this the engine runs nothing of this call, so its adapter may be let go."""
         self._closed = True
         await self._abort(self._running)
 
-    # With `generate`, what the OpenAI layer asks of an engine.
-
     @property
     def errored(self) -> bool:
-        return bool(self._llm.errored)
+        return self._llm.errored
 
     @property
-    def dead_error(self) -> Any:
+    def dead_error(self) -> BaseException:
         return self._llm.dead_error
 
     @property
-    def input_processor(self) -> Any:
+    def input_processor(self) -> InputProcessor:
         return self._llm.input_processor
 
     def check_admission(self, count: int) -> None:
         self._llm.check_admission(count)
+
+    def _statistics(self, request_id: str) -> list[RequestStateStats | None]:
+        """vLLM's live statistics of each of the request's choices, which say if its logits held NaN."""
+        processor = self._llm.output_processor
+        return [processor.request_states[one].stats for one in processor.external_req_ids.get(request_id, ())]
 
     async def _abort(self, request_ids: set[str]) -> None:
         running = request_ids & self._running
@@ -102,20 +100,25 @@ class Model:
         if running and not self.errored:
             await self._llm.abort(running)
 
-    def _check(self, prompt: Iterable[int], sampling: Any) -> None:
-        ids = list(prompt)
+    def _check(self, prompt: list[int], sampling: SamplingParams) -> None:
+        limits, ids = self._limits, list(prompt)
         if self._closed:
             raise GenerationFailed("The call has ended.")
-        if len(ids) > self.text.max_input_tokens:
+        if len(ids) > limits.max_input_tokens:
             raise InvalidRequest(
-                f"The prompt has {len(ids)} tokens, and this server takes {self.text.max_input_tokens}. "
+                f"The prompt has {len(ids)} tokens, and this server takes {limits.max_input_tokens}. "
                 "Shorten it, or raise option.max_input_tokens and option.max_model_len."
             )
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
-            ids += getattr(sampling, name) or ()
-        if ids and max(ids) >= self._vocab_size:
+        for named in (
+            sampling.logit_bias,
+            sampling.allowed_token_ids,
+            sampling.stop_token_ids,
+            sampling.logprob_token_ids,
+        ):
+            ids += named or ()
+        if ids and max(ids) >= limits.vocab_size:
             raise InvalidRequest(
-                f"Token id {max(ids)} is outside the vocabulary of {self._vocab_size} tokens."
+                f"Token id {max(ids)} is outside the vocabulary of {limits.vocab_size} tokens."
             )
         for name in ("kv_transfer_params", "ec_transfer_params"):
             # vLLM reads these two out of `vllm_xargs` without checking their type.
@@ -123,14 +126,22 @@ class Model:
                 raise InvalidRequest(
                     f"`{name}` does not belong in `vllm_xargs`. Make it a field of the body."
                 )
-        own_vocabulary = self.text.own_tokenizer or self._vocab_size != self.text.vocab_size
-        if sampling.structured_outputs and own_vocabulary:
+        if sampling.structured_outputs and not limits.has_base_vocabulary:
             raise InvalidRequest(
                 "Structured output follows the base's vocabulary, and this adapter has its own. "
                 "Remove the grammar, response format or forced tool choice."
             )
 
 
-def _has_nan(output: Any) -> bool:
-    positions = filter(None, output.prompt_logprobs or ())
-    return any(math.isnan(score.logprob) for position in positions for score in position.values())
+def _check_output(output: RequestOutput, statistics: list[RequestStateStats | None]) -> None:
+    prompt_scores = (
+        score for position in output.prompt_logprobs or () for score in (position or {}).values()
+    )
+    is_corrupted = any(own and own.is_corrupted for own in [output.metrics, *statistics])
+    if is_corrupted or any(math.isnan(score.logprob) for score in prompt_scores):
+        raise GenerationFailed(
+            "The model's numbers overflowed on this request. Use a wider option.dtype, "
+            "or use an adapter with smaller weights."
+        )
+    if any(choice.finish_reason == "error" for choice in output.outputs):
+        raise GenerationFailed(COULD_NOT_FINISH)

@@ -1,7 +1,9 @@
-"""vLLM's exceptions, as ours."""
+"""Turns vLLM's exceptions into lorahost's. Any that is not turned is a bug, which the caller sees as 500."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import dropwhile
+from traceback import walk_tb
 
 from jinja2 import TemplateError
 from pydantic import ValidationError
@@ -9,13 +11,22 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import GenerationError, GracefulHTTPError, VLLMClientError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from lorahost.errors import EngineError, GenerationFailed, InvalidRequest, Overloaded, describe_invalid
+from lorahost.errors import (
+    EngineError,
+    GenerationFailed,
+    InvalidRequest,
+    Overloaded,
+    describe_invalid,
+    safe_repr,
+)
 
+COULD_NOT_FINISH = "The engine could not finish this request."
 _LONGEST_MESSAGE = 1000
 
 
 @contextmanager
-def vllm_errors() -> Iterator[None]:
+def engine_errors() -> Iterator[None]:
+    """For any call into vLLM: turns the exceptions whose class says whose fault they are."""
     try:
         yield
     except EngineDeadError:
@@ -25,9 +36,49 @@ def vllm_errors() -> Iterator[None]:
     except GracefulHTTPError as error:
         raise Overloaded(str(error)) from None
     except GenerationError:
-        raise GenerationFailed("The engine could not finish this request.") from None
-    except ValidationError as error:
-        raise InvalidRequest(describe_invalid(error)) from None
-    except (VLLMClientError, ValueError, TypeError, OverflowError, TemplateError) as error:
-        # vLLM's own server takes these for bad input too. Its wording has file paths taken out.
-        raise InvalidRequest(create_error_response(error).error.message[:_LONGEST_MESSAGE]) from None
+        raise GenerationFailed(COULD_NOT_FINISH) from None
+    except VLLMClientError as error:
+        # vLLM blames the request for whatever fails under a chat template, and our sandbox runs there.
+        cause = error.__cause__
+        if cause and not isinstance(cause, TemplateError) and "lorahost" in _packages(cause):
+            raise cause from None
+        raise _refusal(error) from None
+
+
+@contextmanager
+def validation_errors(*also: type[Exception]) -> Iterator[None]:
+    """For a call in which vLLM checks a request: also turns the built-in exceptions that it refuses with.
+
+    `also` names further classes, for a call that runs nothing but checks of the caller's values.
+    """
+    refusals = (ValueError, OverflowError, TemplateError, *also)
+    try:
+        with engine_errors():
+            yield
+    except refusals as error:
+        if not _raised_by_a_check(error):
+            raise
+        raise _refusal(error) from None
+
+
+def _raised_by_a_check(error: Exception) -> bool:
+    """Whether the exception comes from inside vLLM or one of its schemas, with none of our code below."""
+    below = list(dropwhile(lambda package: package in ("lorahost", "contextlib"), _packages(error)))
+    return bool(below) and below[0] in ("vllm", "pydantic") and "lorahost" not in below
+
+
+def _packages(error: BaseException) -> list[str]:
+    """The top-level package of each frame that the exception passed through, the outermost first."""
+    return [
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)
+    ]
+
+
+def _refusal(error: Exception) -> InvalidRequest:
+    if isinstance(error, ValidationError):
+        return InvalidRequest(describe_invalid(error))
+    if isinstance(error, AttributeError | LookupError):
+        # Some of vLLM's checks look inside a field before its type has been checked.
+        return InvalidRequest(f"A field has the wrong type or lacks a key: {safe_repr(str(error))}.")
+    # This is vLLM's own wording, which has file paths taken out.
+    return InvalidRequest(create_error_response(error).error.message[:_LONGEST_MESSAGE])

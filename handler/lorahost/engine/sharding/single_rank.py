@@ -1,23 +1,23 @@
 """Builds and loads one rank of a model with no peers, as vLLM holds it before kernels repack it."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import cast
 
 import torch
-from torch import Tensor
-from vllm.config import set_current_vllm_config
-from vllm.distributed import parallel_state
+from torch import Tensor, nn
+from vllm.config import LoadConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.exceptions import VLLMError
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from lorahost.checkpoint.layout import Layout
 from lorahost.checkpoint.manifest import Piece
+from lorahost.engine import patch_table
 from lorahost.engine.sharding.source_map import SourceMap
-from lorahost.engine.worker.weight_loaders import FilesLoader, describe, loaded_state
+from lorahost.engine.worker.weight_loaders import FilesLoader, loaded_state, stored_tensors
 from lorahost.errors import CheckpointError
 
 _LONE_GROUPS = ("_DCP", "_DP", "_PCP")
@@ -25,35 +25,41 @@ _LONE_GROUPS = ("_DCP", "_DP", "_PCP")
 
 @dataclass(frozen=True)
 class RankWeights:
+    """One rank's tensors, and where the source's parameters lie in them."""
+
     state: dict[str, Tensor]
     pieces: dict[str, tuple[Piece, ...]]
     # Quantised experts are laid out for the kernels of the device that built them.
     portable: bool
 
 
-class _WatchedLoader(FilesLoader):
-    def __init__(self, load_config: Any, pieces: SourceMap) -> None:
-        super().__init__(load_config)
-        self._pieces = pieces
+class _SamplingLoader(FilesLoader):
+    """A loader that shows each of the source's tensors to a `SourceMap` on its way into the model."""
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
+    def __init__(self, load_config: LoadConfig, source_map: SourceMap) -> None:
+        super().__init__(load_config)
+        self._source_map = source_map
+
+    def get_all_weights(
+        self, model_config: ModelConfig, model: nn.Module
+    ) -> Generator[tuple[str, Tensor], None, None]:
         for name, tensor in super().get_all_weights(model_config, model):
-            self._pieces.sample(name, tensor)
+            self._source_map.sample(name, tensor)
             yield name, tensor
 
 
-def load_rank(config: Any, layout: Layout | None, pp: int, tp: int) -> RankWeights:
+def load_rank(config: VllmConfig, layout: Layout | None, pp: int, tp: int) -> RankWeights:
     with ExitStack() as stack:
         stack.enter_context(as_rank(config.parallel_config, pp, tp))
         stack.enter_context(set_current_vllm_config(config))
-        stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
-        # Layers enter themselves here, and refuse a name that is taken.
+        stack.enter_context(set_default_torch_dtype(cast(torch.dtype, config.model_config.dtype)))
+        # Layers register their names here, and the next rank's would find them taken.
         stack.callback(config.compilation_config.static_forward_context.clear)
         try:
             with torch.device("cpu"):
                 model = FilesLoader(config.load_config).create_model(config, config.model_config)
-            pieces, before = SourceMap(model, layout), _other_state(model)
-            _WatchedLoader(config.load_config, pieces).load_weights(model, config.model_config)
+            source_map, before = SourceMap(model, layout), _other_state(model)
+            _SamplingLoader(config.load_config, source_map).load_weights(model, config.model_config)
         except (ValueError, RuntimeError, AssertionError, KeyError, AttributeError, VLLMError) as error:
             raise _cannot_shard(f"vLLM could not load one rank alone: {error}") from None
     after = _other_state(model)
@@ -63,7 +69,7 @@ def load_rank(config: Any, layout: Layout | None, pp: int, tp: int) -> RankWeigh
     if any(tensor.is_meta for tensor in model.state_dict().values()):
         raise _cannot_shard("vLLM makes some of its weights only as it loads them")
     has_experts = any(isinstance(module, MoERunner) for module in model.modules())
-    return RankWeights(state, pieces.confirmed(state), not (has_experts and config.quant_config))
+    return RankWeights(state, source_map.confirmed_pieces(state), not (has_experts and config.quant_config))
 
 
 def _cannot_shard(reason: str) -> CheckpointError:
@@ -72,10 +78,10 @@ def _cannot_shard(reason: str) -> CheckpointError:
     )
 
 
-def _other_state(model: Any) -> dict[str, object]:
+def _other_state(model: nn.Module) -> dict[str, object]:
     """Everything but the values of parameters and persistent buffers, in a form that can be compared."""
     state: dict[str, object] = {
-        f"the shape of {tensor.name}": tensor for tensor in describe(loaded_state(model))
+        f"the shape of {tensor.name}": tensor for tensor in stored_tensors(loaded_state(model))
     }
     for prefix, module in model.named_modules():
         unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
@@ -88,21 +94,24 @@ def _other_state(model: Any) -> dict[str, object]:
 
 
 @contextmanager
-def as_rank(parallel: Any, pp: int, tp: int) -> Iterator[None]:
+def as_rank(parallel: ParallelConfig, pp: int, tp: int) -> Iterator[None]:
+    """Inside the block, vLLM builds and loads a model as that rank would."""
     tensor, pipeline = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     groups = dict.fromkeys(_LONE_GROUPS, _group(0, 1)) | dict.fromkeys(
         ("_TP", "_ETP", "_EP"), _group(tp, tensor)
     )
     groups |= {"_PP": _group(pp, pipeline), "_WORLD": _group(pp * tensor + tp, tensor * pipeline)}
-    vars(parallel_state).update(groups)
+    for patch in patch_table.PROCESS_GROUPS:
+        patch.apply(groups[patch.name])
     try:
         yield
     finally:
-        vars(parallel_state).update(dict.fromkeys(groups))
+        for patch in patch_table.PROCESS_GROUPS:
+            patch.apply(None)
 
 
 def _group(rank: int, size: int) -> SimpleNamespace:
-    """Knows its place and cannot communicate, so a model that tries to is refused."""
+    """A process group that knows its rank and cannot communicate, so a model that tries to is refused."""
     return SimpleNamespace(
         rank=rank,
         rank_in_group=rank,

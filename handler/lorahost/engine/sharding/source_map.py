@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -17,23 +16,26 @@ from lorahost.engine.worker.module_map import VllmModuleMap
 
 
 class SourceMap:
-    """Predicts the places from the layers' types, and keeps those that a sample of the source confirms."""
+    """The pieces of one rank: which block of each source parameter its tensors hold.
 
-    def __init__(self, model: Any, layout: Layout | None) -> None:
+    They are predicted from the layers' types, and kept only if a sample of the source confirms them.
+    """
+
+    def __init__(self, model: nn.Module, layout: Layout | None) -> None:
         self._predicted: dict[str, tuple[str, Tensor, list[Piece]]] = {}
         self._samples: dict[str, list[Tensor]] = {}
-        names = VllmModuleMap(model)
+        module_map = VllmModuleMap(model)
         for source_name in layout.modules if layout else ():
-            ref = names.find(source_name)
+            ref = module_map.find(source_name)
             for leaf in ("weight", "bias"):
-                tensor = getattr(names.modules[ref.name], leaf, None) if ref else None
+                tensor = getattr(module_map.modules[ref.name], leaf, None) if ref else None
                 if (
                     ref
                     and isinstance(tensor, Tensor)
                     and tensor.is_floating_point()
                     and tensor.ndim in (1, 2)
                 ):
-                    pieces = list(_predict(names.modules[ref.name], ref.member, tensor))
+                    pieces = list(_predict(module_map.modules[ref.name], ref.member, tensor))
                     name = f"{source_name}.{leaf}"
                     self._predicted[without_wrappers(name)] = (name, tensor, pieces)
 
@@ -47,7 +49,7 @@ class SourceMap:
                 for p in pieces
             ]
 
-    def confirmed(self, state: dict[str, Tensor]) -> dict[str, tuple[Piece, ...]]:
+    def confirmed_pieces(self, state: dict[str, Tensor]) -> dict[str, tuple[Piece, ...]]:
         stored_as = {tensor.data_ptr(): name for name, tensor in state.items()}
         found = {}
         for key, samples in self._samples.items():
@@ -60,7 +62,7 @@ class SourceMap:
         return found
 
 
-def _predict(layer: Any, member: int | None, tensor: Tensor) -> Iterator[Piece]:
+def _predict(layer: nn.Module, member: int | None, tensor: Tensor) -> Iterator[Piece]:
     def piece(start: int, size: int, row: int = 0, column: int = 0) -> Piece:
         return Piece(tensor="", start=start, stop=start + size, row=row, column=column)
 

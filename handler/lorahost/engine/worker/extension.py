@@ -1,53 +1,71 @@
-"""The calls that the server makes to each worker, between two steps."""
+"""Answers the server's messages inside a worker."""
 
-import logging
-from typing import Any
+import errno
+import traceback
+from typing import cast
+
+from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
 from lorahost import __version__
-from lorahost.engine.plugin import is_registered
-from lorahost.engine.worker.lora.host_loader import Damaged
+from lorahost.engine import messages
+from lorahost.engine.interface import AdapterCounts, DamagedFile
+from lorahost.engine.worker import hooks
 from lorahost.engine.worker.lora.slot_manager import SlotManager
 
-log = logging.getLogger(__name__)
+
+class WorkerExtension:
+    """The class that vLLM adds to the bases of its worker, so that RPC reaches its one method."""
+
+    model_runner: LoRAModelRunnerMixin
+
+    def lorahost_answer(self, name: str, data: bytes) -> bytes:
+        message = messages.Message.load(name, data)
+        if isinstance(message, messages.GetVersion):
+            return message.dump_reply(__version__ if hooks.are_installed() else None)
+        return _answer(message, cast(SlotManager, self.model_runner.lora_manager))
 
 
-class WorkerCalls:
-    """vLLM adds these methods to its worker, hence their prefix."""
+def _answer(message: object, manager: SlotManager) -> bytes:
+    match message:
+        case messages.DescribeLayers(shapes):
+            return message.dump_reply(_describe_layers(manager, shapes))
+        case messages.ReadAdapter(lora_id, path):
+            reading = manager.read(lora_id, path)
+            return message.dump_reply(
+                _finished(reading.exception()) if reading.done() else messages.ReadProgress("reading")
+            )
+        case messages.UnloadAdapter(lora_id):
+            manager.remove_adapter(lora_id)
+            return message.dump_reply(None)
+        case messages.PinAdapters():
+            manager.pins = message
+            return message.dump_reply(None)
+        case messages.CountAdapters():
+            return message.dump_reply(AdapterCounts(manager.active_count, len(manager.list_adapters())))
+    raise TypeError(f"A worker has no answer to {message}.")
 
-    model_runner: Any
 
-    def lorahost_version(self) -> str | None:
-        """None where the plugin is missing, which vLLM itself would only log."""
-        return __version__ if is_registered() else None
+def _describe_layers(manager: SlotManager, shapes: dict[str, tuple[int, ...]]) -> messages.LayerReport:
+    refused_parts = {}
+    for name, shape in shapes.items():
+        found = manager.model.find(name)
+        if found and found.layer.shapes[found.member] == shape:
+            refused_parts[name] = found.layer.refused
+    return messages.LayerReport(refused_parts, dict(manager.context.reserved_bytes))
 
-    def lorahost_describe(self, shapes: dict[str, list[int]]) -> dict[str, Any]:
-        """Which of these modules adapters can change on this rank, and which parts of those they cannot."""
-        manager: SlotManager = self.model_runner.lora_manager
-        served = {}
-        for name, shape in shapes.items():
-            found = manager.sites.find(name)
-            if found and found[0].shapes[found[1]] == tuple(shape):
-                served[name] = found[0].refused
-        return {"served": served, "reserved": dict(manager.context.reserved_bytes)}
 
-    def lorahost_read(self, adapter_id: int, path: str) -> str:
-        """Starts reading an adapter, and tells how far that is. Never waits."""
-        reading = self.model_runner.lora_manager.read(adapter_id, path)
-        if not reading.done():
-            return "reading"
-        if isinstance(reading.exception(), Damaged):
-            return "damaged"
-        if reading.exception():
-            log.error("Reading an adapter failed", exc_info=reading.exception())
-            return "failed"
-        return "ready"
+def _finished(error: BaseException | None) -> messages.ReadProgress:
+    if error is None:
+        return messages.ReadProgress("ready")
+    if isinstance(error, DamagedFile):
+        return messages.ReadProgress("damaged")
+    if _is_out_of_memory(error):
+        return messages.ReadProgress("out of memory")
+    return messages.ReadProgress("failed", "".join(traceback.format_exception(error)))
 
-    def lorahost_forget(self, adapter_id: int) -> None:
-        self.model_runner.lora_manager.remove_adapter(adapter_id)
 
-    def lorahost_pin(self, adapter_ids: list[int]) -> None:
-        self.model_runner.lora_manager.pinned = set(adapter_ids)
-
-    def lorahost_count(self) -> dict[str, int]:
-        manager: SlotManager = self.model_runner.lora_manager
-        return {"device": len(manager.seated()), "host": len(manager.list_adapters())}
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError):
+        # torch has no class of exception for host memory, pinned or not.
+        return any(words in str(error) for words in ("can't allocate memory", "out of memory"))
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)

@@ -1,20 +1,25 @@
 """From transformers' name for a module to its place in vLLM's model, by the model's own mappings."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from torch import nn
 from vllm.model_executor.utils import get_packed_modules_mapping
 
 
 class VllmModuleRef(NamedTuple):
+    """Where one of transformers' modules is in vLLM's model."""
+
     name: str
     # Which of a fused layer's projections it is; None if it is the whole layer.
     member: int | None = None
 
 
 class VllmModuleMap:
-    def __init__(self, model: Any) -> None:
-        self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+    """A lookup of the modules of one rank's model, by transformers' names."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
         self.fused: dict[str, list[str]] = get_packed_modules_mapping(model)
         mapper = getattr(model, "hf_to_vllm_mapper", None)
         self._mapper = mapper.get_rename_mapper() if mapper else None

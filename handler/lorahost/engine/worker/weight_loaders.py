@@ -1,13 +1,14 @@
 """vLLM model loaders: one rank's chunks, or unsharded files from disk or straight from S3."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.config import LoadConfig, ModelConfig
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
@@ -25,12 +26,14 @@ from lorahost.checkpoint.manifest import (
 )
 from lorahost.checkpoint.prefetch import PrefetchedChunks
 from lorahost.checkpoint.streaming import stream_tensors
+from lorahost.engine import patch_table
 from lorahost.engine.worker_env import WeightsLocation, current_worker_env
 from lorahost.errors import CheckpointError
 from lorahost.storage import open_storage
+from lorahost.text import Json
 
 
-def loaded_state(model: Any) -> dict[str, Tensor]:
+def loaded_state(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers, once for each piece of memory."""
     state, seen = {}, set()
     for name, tensor in model.state_dict().items():
@@ -40,7 +43,7 @@ def loaded_state(model: Any) -> dict[str, Tensor]:
     return state
 
 
-def describe(state: dict[str, Tensor]) -> tuple[StoredTensor, ...]:
+def stored_tensors(state: dict[str, Tensor]) -> tuple[StoredTensor, ...]:
     return tuple(
         StoredTensor(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=tuple(tensor.shape))
         for name, tensor in state.items()
@@ -48,16 +51,18 @@ def describe(state: dict[str, Tensor]) -> tuple[StoredTensor, ...]:
 
 
 class ShardsLoader(BaseModelLoader):
-    def download_model(self, model_config: Any) -> None:
+    """A loader that reads this rank's chunks straight into its parameters."""
+
+    def download_model(self, model_config: ModelConfig) -> None:
         """Nothing is downloaded: chunks go straight to parameter memory."""
 
-    def load_weights(self, model: Any, model_config: Any) -> None:
-        with _planned_weights() as weights:
+    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        with _timed_loading() as weights:
             storage = open_storage(weights.location)
             manifest = parse_manifest(storage.read(MANIFEST, MAX_MANIFEST_BYTES) or b"")
             rank = manifest.rank(get_pp_group().rank_in_group, get_tp_group().rank_in_group)
             state = loaded_state(model)
-            _check_fit(manifest, rank, state)
+            _check_chunks_match_model(manifest, rank, state)
             prefetched = (
                 PrefetchedChunks.take_over(weights.prefetched, manifest) if weights.prefetched else None
             )
@@ -79,44 +84,53 @@ class ShardsLoader(BaseModelLoader):
 
 
 class FilesLoader(DefaultModelLoader):
-    def __init__(self, load_config: Any) -> None:
-        extra = {"enable_weights_track": True} | load_config.model_loader_extra_config
+    """vLLM's usual loader, which also streams from S3 and notices a weight that is missing."""
+
+    def __init__(self, load_config: LoadConfig) -> None:
+        extra = {"enable_weights_track": True} | cast(Json, load_config.model_loader_extra_config)
         super().__init__(replace(load_config, load_format="hf", model_loader_extra_config=extra))
         self._streamed: WeightsLocation | None = None
 
-    def load_weights(self, model: Any, model_config: Any) -> None:
-        with _planned_weights() as weights, _detect_missing_weights(model):
+    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        with _timed_loading() as weights, _detect_missing_weights(model):
             self._streamed = weights if weights.files else None
             super().load_weights(model, model_config)
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
+    @patch_table.ALL_WEIGHTS.overrides
+    def get_all_weights(
+        self, model_config: ModelConfig, model: nn.Module
+    ) -> Generator[tuple[str, Tensor], None, None]:
         if self._streamed:
-            return stream_tensors(open_storage(self._streamed.location), self._streamed.files)
-        tensors: Iterator[tuple[str, Tensor]] = super().get_all_weights(model_config, model)
-        return tensors
+            yield from stream_tensors(open_storage(self._streamed.location), self._streamed.files)
+        else:
+            yield from super().get_all_weights(model_config, model)
 
 
 @contextmanager
-def _planned_weights() -> Iterator[WeightsLocation]:
+def _timed_loading() -> Iterator[WeightsLocation]:
+    """Gives the weights' location, and writes down how long the block took to load them."""
     env = current_worker_env()
-    assert env, "the plugin registers these loaders only under a plan"
+    assert env, "the plugin registers these loaders only in a process that lorahost started"
     started = time.monotonic()
     yield WeightsLocation.model_validate_json(env.weights_file.read_bytes())
     env.timing_file.write_text(str(time.monotonic() - started))
 
 
 @contextmanager
-def _detect_missing_weights(model: Any) -> Iterator[None]:
-    """vLLM's own check skips linear layers, so the start of each of their projections is marked with NaN."""
+def _detect_missing_weights(model: nn.Module) -> Iterator[None]:
+    """Fails if the block leaves a projection unloaded, which vLLM's own check does not notice.
+
+    The first value of each is set to NaN beforehand, and loading overwrites it.
+    """
     marks: list[tuple[str, Tensor]] = []
     for name, module in model.named_modules():
         for leaf, parameter in module.named_parameters(recurse=False):
             data, axis = parameter.data, getattr(parameter, "output_dim", None)
             if data.is_meta or not data.is_floating_point() or not data.numel():
                 continue
-            sizes = module.output_partition_sizes if isinstance(module, LinearBase) else []
+            sizes = cast(list[int], module.output_partition_sizes) if isinstance(module, LinearBase) else []
             if axis is not None and sizes and data.shape[axis] == sum(sizes):
-                starts = [piece[(0,) * data.ndim] for piece in data.split(sizes, axis) if piece.numel()]
+                starts = [part[(0,) * data.ndim] for part in data.split(sizes, axis) if part.numel()]
             elif leaf in ("w13_weight", "w2_weight") and data.ndim == 3:
                 starts = [data[:, 0, 0], data[:, data.shape[1] // 2, 0]]
             else:
@@ -129,12 +143,12 @@ def _detect_missing_weights(model: Any) -> Iterator[None]:
         )
 
 
-def _check_fit(manifest: Manifest, rank: RankManifest, state: dict[str, Tensor]) -> None:
+def _check_chunks_match_model(manifest: Manifest, rank: RankManifest, state: dict[str, Tensor]) -> None:
     remedy = f"Run {manifest.remedy} on this kind of device, with this version and config.json."
     if not manifest.portable and manifest.made_on != current_platform.device_type:
         raise CheckpointError(f"These chunks are laid out for a {manifest.made_on} device. {remedy}")
     stored = {tensor.name: tensor for tensor in rank.tensors}
-    for wanted in describe(state):
+    for wanted in stored_tensors(state):
         found = stored.pop(wanted.name, None)
         if found is None:
             raise CheckpointError(f"The model has {wanted.name}, which {MANIFEST} does not list. {remedy}")

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorahost.checkpoint.layout import Layout
+from lorahost.checkpoint.layout import Layout, read_layout
+from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,9 +15,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BaseCheckpoint:
+    """The base model as a conversion may read it: its layout, its small files and its weights."""
+
     layout: Layout
     # Holds the base's config and tokenizer.
     folder: Path
     # A whole parameter by its transformers name, such as `lm_head.weight`, in its stored type. None if
     # the base keeps it quantised. It may be fetched from S3, so plain adapters never call this.
     read_weight: Callable[[str], "Tensor | None"]
+
+
+def open_base(settings: Settings, model: ModelFiles, staged: Path) -> BaseCheckpoint:
+    # Deferred, because it imports torch.
+    from lorahost.checkpoint.base_weights import BaseWeights
+
+    weights = BaseWeights(model, staged, read_layout(staged, trust_remote_code=settings.trust_remote_code))
+    return BaseCheckpoint(weights.resolved_layout(), staged, weights.read)

@@ -20,7 +20,7 @@ _SMALLEST_UNPROVEN_SHARE = 0.9
 
 
 def take_vocabulary(parsed: ParsedAdapter, base: BaseCheckpoint) -> tuple[AdapterTensors, int]:
-    """Removes the embedding and head from the draft. Returns their parts and the vocabulary's size."""
+    """Removes the embedding and head from `parsed`. Returns their parts and the vocabulary's size."""
     layout = base.layout
     layers = [
         parsed.layers.pop(name, ParsedLayer(ModuleRef(name, layout.modules[name]), name))
@@ -71,8 +71,8 @@ def _vocabulary_size(layers: list[ParsedLayer], base_size: int) -> int:
     size = next(iter(sizes), max(base_size, last_token + 1))
     if last_token >= size:
         raise AdapterRefused(
-            f"trainable_token_indices names token {safe_repr(last_token)}, beyond the vocabulary of {size:,}. "
-            "Use the config and weights of one training run."
+            f"trainable_token_indices names token {safe_repr(last_token)}, beyond the vocabulary of "
+            f"{size:,}. Use the config and weights of one training run."
         )
     return size
 
@@ -80,8 +80,8 @@ def _vocabulary_size(layers: list[ParsedLayer], base_size: int) -> int:
 def _check_rows_exist(layer: ParsedLayer, size: int, base_size: int) -> None:
     if layer.weight is None and size - base_size > sum(token >= base_size for token in layer.tokens):
         raise AdapterRefused(
-            f"It has a vocabulary of {safe_repr(size)} tokens and the base has {base_size}, but not every added "
-            f"token has a row in {layer.ref.name}. If this is the right base, save the adapter with "
+            f"It has a vocabulary of {safe_repr(size)} tokens and the base has {base_size}, but not every "
+            f"added token has a row in {layer.ref.name}. If this is the right base, save the adapter with "
             "save_embedding_layers=True."
         )
 

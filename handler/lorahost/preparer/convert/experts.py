@@ -16,7 +16,7 @@ _Pairs = dict[tuple[int, str], tuple[Tensor, Tensor]]
 
 
 def take_experts(parsed: ParsedAdapter, layout: Layout, max_size: int) -> AdapterTensors:
-    """Removes the experts from the draft. One rank serves a whole module: smaller pairs are padded."""
+    """Removes the experts from `parsed`. One rank serves a whole module: smaller pairs are padded."""
     stacks: dict[str, _Pairs] = defaultdict(dict)
     for name in [name for name in parsed.layers if name not in layout.modules]:
         layer, match = parsed.layers.pop(name), EXPERT.fullmatch(name)

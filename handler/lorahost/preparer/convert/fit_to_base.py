@@ -1,4 +1,4 @@
-"""Turns a draft into the parts of the prepared form, leaving out all that changes nothing."""
+"""Turns a parsed adapter into the parts of the prepared form, leaving out all that changes nothing."""
 
 import math
 
@@ -16,7 +16,7 @@ from lorahost.preparer.convert.saved_copies import base_parameter, is_same
 
 
 def fit_to_base(parsed: ParsedAdapter, base: BaseCheckpoint, max_size: int) -> tuple[AdapterTensors, int]:
-    """Empties the draft. Returns the parts and the size of the adapter's vocabulary."""
+    """Returns the tensors of the prepared form and the size of the adapter's vocabulary. Empties `parsed`."""
     for layer in parsed.layers.values():
         _check_copies(layer)
     subtract_initial_pairs(parsed, base)
@@ -69,8 +69,8 @@ def _fit_copies(layer: ParsedLayer, base: BaseCheckpoint, parsed: ParsedAdapter)
             parsed.note("Saved", "biases")
         else:
             raise AdapterRefused(
-                f"Its saved {safe_repr(f'{layer.path}.{parameter}')} differs from the base's. The embedding, the "
-                "head, the weights of norms and the biases of linear layers can be replaced, and nothing "
+                f"Its saved {safe_repr(f'{layer.path}.{parameter}')} differs from the base's. The embedding, "
+                "the head, the weights of norms and the biases of linear layers can be replaced, and nothing "
                 "else. Put that layer in target_modules instead, or merge the adapter into the model."
             )
     return parts

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorahost.checkpoint.layout import FUSED
 from lorahost.errors import AdapterRefused, safe_repr
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
-from lorahost.preparer.convert.module_names import FUSED, ModuleRef, members
+from lorahost.preparer.convert.module_names import ModuleRef, members
 from lorahost.preparer.convert.parsed_adapter import ParsedAdapter, ParsedLayer
 from lorahost.preparer.convert.saved_copies import base_parameter
 
-# The fields of a Layer that have an entry for each output.
+# The fields of a ParsedLayer that have an entry for each output.
 _BY_ROW = ("magnitude", "output_scale", "added_bias", "weight", "bias")
 
 

@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lorahost.checkpoint.layout import Layout, ModuleSpec
+from lorahost.checkpoint.layout import FUSED, Layout, ModuleSpec
 from lorahost.errors import AdapterRefused, safe_repr
 
 # Added by the training process, and so absent from the names that a config is matched against.
 TRAINING_WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 _WRAPPERS = TRAINING_WRAPPERS | {"base_model", "model", "language_model", "pretrained_model"}
 
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>0|[1-9][0-9]{0,5})\.(?P<projection>gate|up|down)_proj")
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<number>[0-9]+)\.")
 
@@ -33,6 +32,8 @@ class ModuleRef(NamedTuple):
 
 
 class ModuleResolver:
+    """A lookup of the base's modules, by any spelling that trainers use."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._refs: dict[str, list[ModuleRef]] = defaultdict(list)
@@ -90,7 +91,7 @@ def members(layout: Layout, fused: str) -> dict[str, int] | None:
 
 
 def check_depth(expected: Iterable[str], present: Iterable[str], fix: str) -> None:
-    """An adapter for a shallower model of the same width fits every shape, and shows only in this."""
+    """Refuses tensors that stop short of the last layer, the only sign of a shallower base."""
     wanted = _last_layers(expected)
     for stack, last in _last_layers(present).items():
         if last < wanted.get(stack, 0):

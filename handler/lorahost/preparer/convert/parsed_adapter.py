@@ -13,6 +13,8 @@ Initialisation = Literal["pissa", "olora"]
 
 @dataclass
 class ParsedLayer:
+    """All that an adapter holds for one module, in one form whatever its format."""
+
     ref: ModuleRef
     # How messages name it: its path in the adapter's file.
     path: str
@@ -33,7 +35,7 @@ class ParsedLayer:
 
     @property
     def sizes(self) -> tuple[int | None, int | None]:
-        """(out, in). None stands for the vocabulary, which an adapter may have resized."""
+        """The layer's outputs and inputs. None stands for the vocabulary, which may have been resized."""
         kind, shape = self.ref.module.kind, self.ref.module.shape
         if kind not in ("linear", "head", "embedding"):
             raise AdapterRefused(
@@ -54,7 +56,7 @@ class ParsedLayer:
         self.pair, self.scaling = (a, b.float() * scaling), scaling
 
     def expect(self, role: str, tensor: Tensor, *shape: int | None) -> Tensor:
-        """None allows any extent but zero."""
+        """Returns the tensor, or refuses it unless it has this shape. None allows any extent but zero."""
         if not tensor.numel():
             raise AdapterRefused(
                 f"The {role} of {safe_repr(self.path)} is empty, as when DeepSpeed ZeRO-3 or FSDP saves "
@@ -65,14 +67,16 @@ class ParsedLayer:
         ):
             needed = ", ".join(str(extent or "any") for extent in shape)
             raise AdapterRefused(
-                f"The {role} of {safe_repr(self.path)} has the shape {list(tensor.shape)}, and this model needs "
-                f"[{needed}]. Serve the adapter on the base model that it was trained on."
+                f"The {role} of {safe_repr(self.path)} has the shape {list(tensor.shape)}, and this model "
+                f"needs [{needed}]. Serve the adapter on the base model that it was trained on."
             )
         return tensor
 
 
 @dataclass
 class ParsedAdapter:
+    """An adapter as a reader in `formats` returns it, before it is fitted to the base."""
+
     format: str
     kind: str
     layers: dict[str, ParsedLayer] = field(default_factory=dict)

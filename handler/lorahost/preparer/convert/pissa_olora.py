@@ -26,8 +26,8 @@ def subtract_initial_pairs(parsed: ParsedAdapter, base: BaseCheckpoint) -> None:
             or len(a) > min(module.shape)
         ):
             raise AdapterRefused(
-                f"{method} decomposed {safe_repr(layer.path)}, and this base has no matrix of its own that gives "
-                f"the same parts. Save the adapter as a plain LoRA with {_CONVERT}."
+                f"{method} decomposed {safe_repr(layer.path)}, and this base has no matrix of its own that "
+                f"gives the same parts. Save the adapter as a plain LoRA with {_CONVERT}."
             )
         purpose = f"Unless it is saved with {_CONVERT}, {method} needs"
         weight = base_parameter(base, name, "weight", purpose).float()

@@ -10,7 +10,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def base_parameter(base: BaseCheckpoint, module: str, parameter: str, purpose: str) -> Tensor:
-    """`purpose` starts the refusal if the base keeps it quantised, as in "PiSSA needs"."""
+    """Reads a parameter of the base. If it is quantised, the refusal starts with `purpose`: "PiSSA needs"."""
     tensor = base.read_weight(f"{module}.{parameter}")
     if tensor is None:
         raise AdapterRefused(

@@ -1,11 +1,10 @@
-"""Reads an adapter's config and tensors from its local folder, running none of its code."""
+"""Reads an adapter's tensors from its local folder, running none of its code."""
 
 import math
 import pickle
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +13,6 @@ from lorahost.adapters.prepared import peak_of
 from lorahost.checkpoint.safetensors_io import read_header, read_tensor
 from lorahost.errors import AdapterRefused, StorageError, StorageUnavailable, safe_repr
 from lorahost.storage.folder import FolderStorage
-from lorahost.storage.interfaces import disk_errors
-from lorahost.text import json_object
 
 MAX_TENSORS = 200_000
 MAX_KEY_LENGTH = 512
@@ -28,17 +25,8 @@ _DAMAGED_PICKLE = (
 )  # fmt: skip
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with disk_errors(path.name):
-        content = path.read_bytes()
-    try:
-        return json_object(content)
-    except ValueError as error:
-        raise AdapterRefused(f"{path.name} {error}. Save or copy it again.") from None
-
-
 def read_weights(path: Path, max_size: int) -> dict[str, Tensor]:
-    """Every tensor is finite, and float16, bfloat16 or float32."""
+    """Reads a weights file. Every tensor that it returns is finite, and float16, bfloat16 or float32."""
     tensors = _read_pickle(path, max_size) if path.suffix == ".bin" else _read_safetensors(path)
     if not tensors:
         raise AdapterRefused(
@@ -59,7 +47,8 @@ def checked(key: str, tensor: Tensor) -> Tensor:
         tensor = tensor.float()
     if not math.isfinite(peak_of(tensor)):
         raise AdapterRefused(
-            f"{safe_repr(key)} holds NaN or infinity. Training diverged or overflowed: use an earlier checkpoint."
+            f"{safe_repr(key)} holds NaN or infinity. Training diverged or overflowed: use an earlier "
+            "checkpoint."
         )
     return tensor
 

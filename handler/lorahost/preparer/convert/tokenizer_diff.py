@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from transformers import AutoTokenizer
 
 from lorahost.adapters.sources.file_names import TOKENIZER, VOCABULARY
+from lorahost.adapters.text_files import read_json, read_text
 from lorahost.errors import AdapterRefused, safe_repr
-from lorahost.preparer.convert.tensor_io import read_json
-from lorahost.text import decode
 
 _CONFIG = "tokenizer_config.json"
 _Files = dict[str, bytes]
@@ -22,6 +21,8 @@ _BAD_FILE = (
 
 
 class _Profile(NamedTuple):
+    """The traits by which two tokenizers are compared."""
+
     vocabulary: dict[str, int]
     added: set[str]
     stop_token: str | None
@@ -59,7 +60,7 @@ def changed_vocabulary(folder: Path, base_folder: Path, work: Path, vocab_size: 
 
 
 def _read(folder: Path) -> _Files:
-    """As clean UTF-8, and with nothing that makes transformers run code or open a file elsewhere."""
+    """The tokenizer's files in UTF-8, without the keys that make transformers run code or open a file."""
     files = {}
     for name in sorted(TOKENIZER):
         path = folder / name
@@ -70,7 +71,7 @@ def _read(folder: Path) -> _Files:
         elif name == "tokenizer.model":
             files[name] = path.read_bytes()
         else:
-            files[name] = decode(path.read_bytes()).replace("\r\n", "\n").encode(errors="replace")
+            files[name] = read_text(path).replace("\r\n", "\n").encode()
     return files
 
 
@@ -100,8 +101,8 @@ def _tokenizer_errors(subject: str, folder: Path) -> Iterator[None]:
             raise
         reason = str(error).replace(str(folder), "").strip().partition("\n")[0] or type(error).__name__
         raise AdapterRefused(
-            f"{subject} does not load: {safe_repr(reason)}. Code that comes with a tokenizer is never run. Save "
-            "it again, or remove the adapter's tokenizer files if training did not change it."
+            f"{subject} does not load: {safe_repr(reason)}. Code that comes with a tokenizer is never run. "
+            "Save it again, or remove the adapter's tokenizer files if training did not change it."
         ) from None
 
 
@@ -110,7 +111,7 @@ def _profile(tokenizer: Any) -> _Profile:
 
 
 def _is_equivalent(own: _Profile, original: _Profile, pad: str | None, vocab_size: int) -> bool:
-    """Trainers pick or invent a pad token for batching. Unless it got a new row, serving never meets it."""
+    """Whether two tokenizers differ only by a pad token with no row of its own, which serving never meets."""
     vocabulary = own.vocabulary
     if pad is not None and pad not in original.vocabulary and vocabulary.get(pad, 0) >= vocab_size:
         vocabulary = {token: number for token, number in vocabulary.items() if token != pad}

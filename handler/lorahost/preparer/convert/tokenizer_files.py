@@ -9,12 +9,11 @@ from typing import Any
 import jinja2
 
 from lorahost.adapters.sources.file_names import GENERATION, TEMPLATE, TOKENIZER
+from lorahost.adapters.text_files import read_chat_templates, read_optional_json
 from lorahost.errors import AdapterRefused, safe_repr
 from lorahost.preparer.convert.parsed_adapter import ParsedAdapter
-from lorahost.preparer.convert.tensor_io import read_json
 from lorahost.preparer.convert.tokenizer_diff import changed_vocabulary
 from lorahost.storage.interfaces import disk_errors
-from lorahost.text import decode
 
 # transformers' own tag, which marks the assistant's turns for training.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}")
@@ -32,7 +31,7 @@ def tokenizer_files(
             shutil.rmtree(work, ignore_errors=True)
         if files:
             parsed.note("Tokenizer", "its own")
-        own, original = _templates(folder), _templates(base_folder)
+        own, original = read_chat_templates(folder), read_chat_templates(base_folder)
     template = own.pop("default", None)
     if template and template != original.get("default"):
         _check_template(template)
@@ -52,24 +51,6 @@ def tokenizer_files(
     return files
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
-def _templates(folder: Path) -> dict[str, str]:
-    listed = _optional_json(folder / "tokenizer_config.json").get("chat_template") or []
-    try:
-        named = {"default": listed} if isinstance(listed, str) else {t["name"]: t["template"] for t in listed}
-        if (folder / TEMPLATE).exists():
-            named["default"] = decode((folder / TEMPLATE).read_bytes())
-        # Jinja reads every kind of line end as a newline.
-        return {str(name): re.sub(r"\r\n?", "\n", text) for name, text in named.items()}
-    except (TypeError, KeyError):
-        raise AdapterRefused(
-            "chat_template in tokenizer_config.json must be a template or a list of named ones. Correct it."
-        ) from None
-
-
 def _check_template(template: str) -> None:
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", template))
@@ -81,7 +62,7 @@ def _check_template(template: str) -> None:
 
 def _changed_stop_tokens(folder: Path, base_folder: Path, vocab_size: int) -> dict[str, Any] | None:
     """The base's generation config with the adapter's stop tokens. Sampling defaults stay the base's."""
-    own = _listed(_optional_json(folder / GENERATION).get("eos_token_id"))
+    own = _listed(read_optional_json(folder / GENERATION).get("eos_token_id"))
     if not own:
         return None
     if not all(type(token) is int and 0 <= token < vocab_size for token in own):
@@ -89,8 +70,10 @@ def _changed_stop_tokens(folder: Path, base_folder: Path, vocab_size: int) -> di
             f"eos_token_id in {GENERATION} is {safe_repr(own)}, but the vocabulary's ids end at "
             f"{vocab_size - 1}. Correct it, or save the adapter with save_embedding_layers=True."
         )
-    generation = _optional_json(base_folder / GENERATION)
-    original = generation.get("eos_token_id", _optional_json(base_folder / "config.json").get("eos_token_id"))
+    generation = read_optional_json(base_folder / GENERATION)
+    original = generation.get(
+        "eos_token_id", read_optional_json(base_folder / "config.json").get("eos_token_id")
+    )
     return None if set(own) == set(_listed(original)) else generation | {"eos_token_id": sorted(set(own))}
 
 

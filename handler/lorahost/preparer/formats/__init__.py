@@ -1,12 +1,13 @@
-"""One reader for each trainer's files. All of them return a Draft."""
+"""One reader for each trainer's files. All of them return a `ParsedAdapter`."""
 
 from pathlib import Path
 
 from lorahost.adapters.sources import file_names
+from lorahost.adapters.text_files import read_json
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
 from lorahost.preparer.convert.module_names import ModuleResolver
 from lorahost.preparer.convert.parsed_adapter import ParsedAdapter
-from lorahost.preparer.convert.tensor_io import read_json, read_weights
+from lorahost.preparer.convert.tensor_io import read_weights
 from lorahost.preparer.formats.mistral import read_mistral, reorder_rotary_rows
 from lorahost.preparer.formats.mlx import read_mlx
 from lorahost.preparer.formats.peft import read_peft

@@ -8,21 +8,25 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from lorahost.adapters.text_files import read_json
 from lorahost.errors import AdapterRefused, describe_invalid
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
 from lorahost.preparer.convert.module_names import ModuleResolver, check_depth
 from lorahost.preparer.convert.parsed_adapter import ParsedAdapter, ParsedLayer, unused
-from lorahost.preparer.convert.tensor_io import read_json
 from lorahost.preparer.formats.peft_config import Number
 
 _KEY = re.compile(r"(?P<path>.+?)\.(?:(?P<half>lora_[AB])\.)?weight")
 
 
 class _Lora(BaseModel):
+    """The `lora` section of params.json."""
+
     scaling: Number
 
 
 class _Params(BaseModel):
+    """The part of params.json that is read."""
+
     lora: _Lora
 
 
@@ -51,7 +55,7 @@ def read_mistral(
 
 
 def reorder_rotary_rows(parsed: ParsedAdapter, base: BaseCheckpoint) -> None:
-    """Mistral rotates neighbouring rows of a head; transformers rotates row i with row i + size / 2."""
+    """Reorders the rows of wq and wk. Mistral rotates neighbours; transformers, row i with i + size / 2."""
     layers = [
         layer
         for name, layer in parsed.layers.items()

@@ -13,13 +13,15 @@ from lorahost.preparer.formats.peft_config import LoraRank, Number
 
 
 class _Parameters(BaseModel):
+    """The `lora_parameters` section of MLX's adapter_config.json."""
+
     rank: LoraRank
     scale: Number
     alpha: Number | None = None
 
 
 class _Config(BaseModel):
-    """The other fields of the file are the training run's arguments."""
+    """The part of MLX's adapter_config.json that is read. The rest is the training run's arguments."""
 
     fine_tune_type: Literal["lora", "dora"] = "lora"
     use_dora: bool = False
@@ -73,7 +75,7 @@ def _parse(fields: dict[str, Any]) -> _Config:
 
 
 def _tie_head(parsed: ParsedAdapter, resolver: ModuleResolver) -> None:
-    """A tied MLX model has no head: it multiplies by the adapted embedding."""
+    """Gives a tied head the embedding's pair, as a tied MLX model multiplies by the adapted embedding."""
     layout = resolver.layout
     embedding = parsed.layers.get(layout.embedding)
     if layout.tied and embedding and embedding.pair:

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from lorahost.checkpoint.layout import FUSED
 from lorahost.errors import AdapterRefused, safe_repr
-from lorahost.preparer.convert.module_names import FUSED, ModuleRef, ModuleResolver, check_depth, members
+from lorahost.preparer.convert.module_names import ModuleRef, ModuleResolver, check_depth, members
 from lorahost.preparer.convert.parsed_adapter import ParsedAdapter, ParsedLayer, unused
 from lorahost.preparer.formats.peft_config import PeftConfig
 from lorahost.preparer.formats.peft_experts import read_stacked_experts
@@ -98,8 +99,8 @@ def _required(group: TensorGroup, role: str, setting: str) -> Tensor:
     tensor = group.take(role)
     if tensor is None:
         raise AdapterRefused(
-            f"{safe_repr(group.path)} has no {role}, which {setting} needs. Use the config and weights of one "
-            "training run."
+            f"{safe_repr(group.path)} has no {role}, which {setting} needs. Use the config and weights of "
+            "one training run."
         )
     return tensor
 
@@ -107,15 +108,15 @@ def _required(group: TensorGroup, role: str, setting: str) -> Tensor:
 def _check_rank(layer: ParsedLayer, rank: int, fields: str) -> None:
     if layer.pair and len(layer.pair[0]) != rank:
         raise AdapterRefused(
-            f"{safe_repr(layer.path)} has rank {len(layer.pair[0])}, but {fields} in adapter_config.json says "
-            f"{rank}, so its scaling is unknown. Use the config and weights of one training run."
+            f"{safe_repr(layer.path)} has rank {len(layer.pair[0])}, but {fields} in adapter_config.json "
+            f"says {rank}, so its scaling is unknown. Use the config and weights of one training run."
         )
 
 
 def _check_absent(
     adapted: set[str], targets: Targets, resolver: ModuleResolver, parsed: ParsedAdapter
 ) -> None:
-    """PEFT leaves a selected module that has no tensors as initialised, which as a rule changes nothing."""
+    """Warns of selected modules that have no tensors, or refuses them if PEFT would not leave them alone."""
     if not targets.are_listed:
         return
     covered = adapted | {name for name, layer in parsed.layers.items() if layer.pair}

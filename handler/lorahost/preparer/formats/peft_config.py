@@ -40,6 +40,8 @@ _OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 class PeftConfig(BaseModel):
+    """The fields of adapter_config.json that lorahost implements, with PEFT's defaults."""
+
     model_config = ConfigDict(frozen=True)
 
     peft_type: Literal["LORA", "ADALORA", "IA3"]

@@ -52,7 +52,8 @@ def group_tensors(tensors: dict[str, Tensor], resolver: ModuleResolver) -> dict[
         role = _role(match, ref)
         if role in group.tensors:
             raise AdapterRefused(
-                f"{safe_repr(group.keys[role])} and {safe_repr(key)} are the same parameter. Save one adapter, once."
+                f"{safe_repr(group.keys[role])} and {safe_repr(key)} are the same parameter. "
+                "Save one adapter, once."
             )
         group.tensors[role], group.keys[role] = tensors.pop(key), key
         adapters.add(match["adapter"])

@@ -12,6 +12,8 @@ from lorahost.preparer.formats.peft_targets import Targets, ends_with
 
 
 class SavedLayers:
+    """A reader of the saved copies, biases and trained tokens in a PEFT adapter."""
+
     def __init__(self, targets: Targets, layout: Layout) -> None:
         self.targets, self.layout = targets, layout
         self._embedding_and_head = [
@@ -113,13 +115,13 @@ class SavedLayers:
 
 
 def _agreed(layer: ParsedLayer, *copies: Tensor | None) -> Tensor | None:
-    """PEFT loads these into one parameter, so all but one of them would be lost if they differed."""
+    """The one value of copies that PEFT loads into one parameter. Copies that differ are refused."""
     present = [copy for copy in copies if copy is not None]
     for other in present[1:]:
         if not torch.equal(present[0], other.to(present[0].dtype)):
             raise AdapterRefused(
-                f"It holds differing copies of {safe_repr(layer.path)}, or of the matrix tied to it, and PEFT "
-                "would keep only one. If training untied the embedding and head, list both in "
+                f"It holds differing copies of {safe_repr(layer.path)}, or of the matrix tied to it, and "
+                "PEFT would keep only one. If training untied the embedding and head, list both in "
                 "modules_to_save and turn ensure_weight_tying off."
             )
     return present[0] if present else None

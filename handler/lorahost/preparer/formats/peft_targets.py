@@ -33,6 +33,8 @@ def ends_with(name: str, endings: Sequence[str]) -> bool:
 
 
 class Targets:
+    """A matcher of modules against the selections in one PEFT config, within a limit of time."""
+
     def __init__(self, config: PeftConfig) -> None:
         self.config = config
         self._compiled: dict[str, Any] = {}
@@ -40,7 +42,7 @@ class Targets:
 
     @property
     def are_listed(self) -> bool:
-        """If not, PEFT takes its default for the architecture, and the tensors show what that was."""
+        """Whether the config names its targets. If not, PEFT took its default, which the tensors show."""
         return self.config.target_modules is not None or bool(self.config.target_parameters)
 
     def selects(self, ref: ModuleRef, names: Sequence[str]) -> bool:
@@ -58,7 +60,7 @@ class Targets:
         return any(f".{saved}." in f".{name}." for saved in self.config.modules_to_save for name in names)
 
     def names_embedding_or_head(self, selection: Selection) -> bool:
-        """How PEFT decides what ensure_weight_tying applies to: by these bare names alone."""
+        """Whether the selection has either by its bare name, as ensure_weight_tying requires."""
         ends = ("embed_tokens", "lm_head")
         if isinstance(selection, str):
             return any(self._match(selection, end) for end in ends)

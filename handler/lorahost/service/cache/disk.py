@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from enum import IntEnum
 from pathlib import Path
 
 from lorahost.adapters.prepared import PreparedAdapter
@@ -13,11 +14,21 @@ from lorahost.errors import NoRoom
 from lorahost.service.background_tasks import spawn_background
 from lorahost.storage.interfaces import disk_errors
 
-# How readily an entry is given up: lower goes first, and None stays.
-Reluctance = Callable[[str], int | None]
+
+class EvictionCost(IntEnum):
+    """What it takes to get an evicted adapter back. The cheapest are evicted first."""
+
+    # The registry or the adapter store has it.
+    STORED = 0
+    # Only its source has it, and that may have changed.
+    REFETCHABLE = 1
+    # It is the only copy, or is pinned or in use, so it is never evicted.
+    PROHIBITIVE = 2
 
 
 class DiskCache:
+    """The folder of prepared adapters. When full it evicts by cost, then the least recently used."""
+
     def __init__(self, folder: Path, limit: int) -> None:
         folder.mkdir(exist_ok=True)
         self._folder, self._limit = folder, limit
@@ -33,10 +44,10 @@ class DiskCache:
             self._entries.move_to_end(digest)
         return self._entries.get(digest)
 
-    def add(self, prepared: PreparedAdapter, reluctance: Reluctance) -> PreparedAdapter:
+    def add(self, prepared: PreparedAdapter, cost_of: Callable[[str], EvictionCost]) -> PreparedAdapter:
         """Moves the file in. A copy that is there already is replaced, in case it is damaged."""
         if prepared.digest not in self._entries:
-            self._make_room(prepared.size, reluctance)
+            self._make_room(prepared.size, cost_of)
         path = self._folder / f"{prepared.digest}.safetensors"
         with disk_errors("The adapter cache"):
             self._folder.mkdir(exist_ok=True)
@@ -48,16 +59,18 @@ class DiskCache:
     def remove(self, digest: str) -> None:
         if entry := self._entries.pop(digest, None):
             self.size -= entry.size
-            # Out of the way at once, and unlinked in a thread, as freeing a large file takes a while.
+            # Renamed at once, and unlinked in a thread, as freeing a large file takes a while.
             with suppress(FileNotFoundError):
                 discarded = entry.path.replace(entry.path.with_suffix(f".{uuid.uuid4().hex}"))
                 spawn_background(asyncio.to_thread(discarded.unlink))
 
-    def _make_room(self, size: int, reluctance: Reluctance) -> None:
+    def _make_room(self, size: int, cost_of: Callable[[str], EvictionCost]) -> None:
         excess = self.size + size - self._limit
         if excess <= 0:
             return
-        costs = {digest: cost for digest in self._entries if (cost := reluctance(digest)) is not None}
+        costs = {
+            digest: cost for digest in self._entries if (cost := cost_of(digest)) < EvictionCost.PROHIBITIVE
+        }
         if sum(self._entries[digest].size for digest in costs) < excess:
             raise NoRoom(
                 f"The adapter takes {size:,} bytes, and option.adapter_cache_size={self._limit} has no "

@@ -9,20 +9,21 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from lorahost.adapters.limits import AdapterLimits
-from lorahost.adapters.prepared import PreparedAdapter
-from lorahost.errors import AdapterRefused, StorageError
-from lorahost.preparer.prepare import Preparation
+from lorahost.adapters.prepared import Preparation, PreparedAdapter
+from lorahost.errors import AdapterRefused, StorageError, about_adapter
 from lorahost.service.cache.tiers import TieredCache
 from lorahost.service.metrics import Metrics
 from lorahost.storage.interfaces import disk_errors
 
 log = logging.getLogger(__name__)
 
-# (src, label, scratch folder); runs in another process.
+# Prepares an adapter in another process, given its source, its label and a scratch folder.
 Prepare = Callable[[str, str, Path], Awaitable[Preparation]]
 
 
 class CacheLoader:
+    """The one way into the disk cache, from an adapter's source or from the registry."""
+
     def __init__(
         self, prepare: Prepare, limits: AdapterLimits, tiers: TieredCache, work: Path, metrics: Metrics
     ) -> None:
@@ -40,7 +41,7 @@ class CacheLoader:
 
     @asynccontextmanager
     async def from_source(self, src: str, label: str) -> AsyncIterator[Preparation]:
-        """It stays in the cache after the block only if something has claimed it."""
+        """Prepares an adapter into the disk cache. After the block it stays only if a name claims it."""
         async with self.scratch() as folder:
             with self._metrics.load_seconds.labels("disk").time():
                 preparation = await self._prepare(src, label, folder)
@@ -61,15 +62,14 @@ class CacheLoader:
             raise StorageError(f"{lost} its source has changed since it was read. Update the adapter.")
 
     async def from_copy(self, download: Callable[[Path], PreparedAdapter], label: str) -> None:
-        """The caller is using the digest that `download` fetches."""
+        """Downloads a prepared adapter into the disk cache. Call it inside `using` its digest."""
         async with self.scratch() as folder:
             with self._metrics.load_seconds.labels("disk").time():
                 prepared = await asyncio.to_thread(download, folder / "prepared.safetensors")
             await self.admit(prepared, label)
 
     async def admit(self, prepared: PreparedAdapter, label: str) -> None:
-        try:
+        """Judges a prepared adapter against the server's limits, and moves it into the disk cache."""
+        with about_adapter(label):
             await asyncio.to_thread(self._limits.check, prepared)
-        except AdapterRefused as refusal:
-            raise AdapterRefused(f"{label}: {refusal}") from None
         self._tiers.add(prepared)

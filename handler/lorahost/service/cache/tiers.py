@@ -7,22 +7,25 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorahost.adapter_features import Feature
 from lorahost.adapters.prepared import CODE_FILE, PreparedAdapter
-from lorahost.engine.frontend.client import DamagedFile, Engine, HostAdapterHandle
+from lorahost.engine.interface import DamagedFile, Engine, HostAdapterHandle
 from lorahost.errors import AdapterRefused, StorageUnavailable
 from lorahost.service.adapter_gate import AdapterGate
 from lorahost.service.background_tasks import SingleFlight, spawn_background
-from lorahost.service.cache.disk import DiskCache
+from lorahost.service.cache.disk import DiskCache, EvictionCost
 from lorahost.service.formatters import Formatters, load_formatters
 from lorahost.service.metrics import Metrics
 from lorahost.settings import Settings
 
-# Puts that digest on the disk again, through `Tiers.add`.
+# Puts that digest on the disk again, through `TieredCache.add`.
 Refetch = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
 class LoadedAdapter:
+    """An adapter in the workers' host memory, with the formatters of its model.py."""
+
     handle: HostAdapterHandle
     formatters: Formatters
 
@@ -32,15 +35,15 @@ class Claim:
     """One reason to keep a digest: a name that points to it."""
 
     digest: str
-    # What dropping it from the disk risks: 0 if a copy is kept elsewhere, 1 if only its source may still
-    # be there, None if it would be lost.
-    risk: int | None
+    eviction_cost: EvictionCost
 
 
 class TieredCache:
+    """The cache of adapters over three tiers. It keeps a digest while a name claims it or a call uses it."""
+
     def __init__(self, engine: Engine, settings: Settings, work: Path, metrics: Metrics) -> None:
-        self._engine, self._metrics, self._work = engine, metrics, work
-        self._host_slots = settings.host_slots
+        self._engine, self._metrics = engine, metrics
+        self._host_slots, self._vocabulary_slots = settings.host_slots, settings.max_vocabulary_adapters
         self.disk = DiskCache(work / "adapters", settings.adapter_cache_size)
         self._host_gate, self._slot_gate = AdapterGate(settings.host_slots), AdapterGate(settings.max_loras)
         self._vocabulary_gate = AdapterGate(settings.max_vocabulary_adapters)
@@ -48,12 +51,12 @@ class TieredCache:
         self._host: OrderedDict[str, asyncio.Task[LoadedAdapter]] = OrderedDict()
         self._claims: dict[str, list[Claim]] = {}
         self._users: Counter[str] = Counter()
-        self._pinned: frozenset[str] = frozenset()
+        self._pinned: Sequence[str] = ()
         self._fetching: SingleFlight[None] = SingleFlight()
 
     def add(self, prepared: PreparedAdapter) -> None:
-        """The caller is `using` it, or it would go at once."""
-        self.disk.add(prepared, self._reluctance)
+        """Moves a prepared file into the disk cache. Call it inside `using(digest)`, or it may be evicted."""
+        self.disk.add(prepared, self._eviction_cost)
 
     def has(self, digest: str) -> bool:
         return digest in self._host or self.disk.get(digest) is not None
@@ -65,17 +68,24 @@ class TieredCache:
         self._claims[claim.digest].remove(claim)
         if not self._claims[claim.digest]:
             del self._claims[claim.digest]
-        self._drop_if_unwanted(claim.digest)
+        self._drop_if_unclaimed(claim.digest)
 
     def pin(self, digests: Sequence[str]) -> None:
-        if frozenset(digests) != self._pinned:
-            self._pinned = frozenset(digests)
+        """Keeps these digests, and no others, in every tier."""
+        if list(digests) != list(self._pinned):
+            self._pinned = digests
             self._host_gate.pin(digests)
             self._slot_gate.pin(digests)
-            spawn_background(self._tell_pins())
+            spawn_background(self._send_pins())
+
+    def pinned_with_vocabulary(self) -> list[str]:
+        """The pinned digests that have a whole embedding or head, and so need a vocabulary slot too."""
+        entries = filter(None, map(self.disk.get, self._pinned))
+        return [entry.digest for entry in entries if Feature.VOCABULARY in entry.summary.features]
 
     @contextmanager
     def using(self, digest: str) -> Iterator[None]:
+        """Keeps a digest on the disk during the block, and drops it afterwards if no name claims it."""
         self._users[digest] += 1
         try:
             yield
@@ -83,10 +93,10 @@ class TieredCache:
             self._users[digest] -= 1
             if not self._users[digest]:
                 del self._users[digest]
-            self._drop_if_unwanted(digest)
+            self._drop_if_unclaimed(digest)
 
     async def on_disk(self, digest: str, refetch: Refetch) -> PreparedAdapter:
-        """The caller is `using` it."""
+        """The file in the disk cache, fetched again if it is not there. Call it inside `using(digest)`."""
 
         async def fetch() -> None:
             with self.using(digest):
@@ -98,6 +108,7 @@ class TieredCache:
 
     @asynccontextmanager
     async def in_host(self, digest: str, refetch: Refetch) -> AsyncIterator[LoadedAdapter]:
+        """Holds an adapter in host memory during the block, after waiting for room and loading it."""
         with self.using(digest):
             self._metrics.looked_up("host", hit=digest in self._host)
             if digest not in self._host:
@@ -117,7 +128,7 @@ class TieredCache:
         prepared = loaded.handle.prepared
         async with AsyncExitStack() as gates:
             with self._metrics.load_seconds.labels("device").time():
-                if "vocabulary" in prepared.summary.features:
+                if Feature.VOCABULARY in prepared.summary.features:
                     await gates.enter_async_context(self._vocabulary_gate.hold(prepared.digest))
                 await gates.enter_async_context(self._slot_gate.hold(prepared.digest))
             yield
@@ -136,15 +147,15 @@ class TieredCache:
             if not loaded and self._host.get(digest) is asyncio.current_task():
                 del self._host[digest]
             if handle and not loaded:
-                spawn_background(self._engine.forget(handle.number))
+                spawn_background(self._engine.unload(handle))
         if digest in self._pinned:
-            spawn_background(self._tell_pins())
+            spawn_background(self._send_pins())
         return loaded
 
     async def _read(self, digest: str, refetch: Refetch) -> HostAdapterHandle:
         for _ in range(2):
             try:
-                return await self._engine.load(await self.on_disk(digest, refetch), self._work)
+                return await self._engine.load(await self.on_disk(digest, refetch))
             except DamagedFile:
                 self.disk.remove(digest)
         raise StorageUnavailable("The server's disk keeps damaging this adapter. Replace the instance.")
@@ -154,23 +165,31 @@ class TieredCache:
             digest for digest in self._host if digest not in self._host_gate and digest not in self._pinned
         ]
         for digest in idle[: max(0, len(self._host) + 1 - self._host_slots)]:
-            spawn_background(self._forget(self._host.pop(digest)))
+            spawn_background(self._unload(self._host.pop(digest)))
 
-    def _drop_if_unwanted(self, digest: str) -> None:
+    def _drop_if_unclaimed(self, digest: str) -> None:
         if digest not in self._claims and digest not in self._users:
             self.disk.remove(digest)
             if loading := self._host.pop(digest, None):
-                spawn_background(self._forget(loading))
+                spawn_background(self._unload(loading))
 
-    async def _forget(self, loading: asyncio.Task[LoadedAdapter]) -> None:
-        await self._engine.forget((await loading).handle.number)
+    async def _unload(self, loading: asyncio.Task[LoadedAdapter]) -> None:
+        await self._engine.unload((await loading).handle)
 
-    async def _tell_pins(self) -> None:
-        loads = (self._host[digest] for digest in self._pinned & self._host.keys())
-        await self._engine.pin(load.result().handle.number for load in loads if load.done())
+    async def _send_pins(self) -> None:
+        """Tells the engine which loaded adapters are pinned."""
+        # As with ordinary slots, one vocabulary slot stays free, or other adapters would wait for ever.
+        with_vocabulary = self.pinned_with_vocabulary()[: self._vocabulary_slots - 1]
+        self._vocabulary_gate.pin(with_vocabulary)
+        loaded = {digest: load.result().handle for digest, load in self._host.items() if load.done()}
+        await self._engine.pin(
+            [loaded[digest] for digest in self._pinned if digest in loaded],
+            [loaded[digest] for digest in with_vocabulary if digest in loaded],
+        )
 
-    def _reluctance(self, digest: str) -> int | None:
+    def _eviction_cost(self, digest: str) -> EvictionCost:
         if digest in self._users or digest in self._pinned:
-            return None
-        risks = [claim.risk for claim in self._claims.get(digest, ())]
-        return None if None in risks else max(filter(None, risks), default=0)
+            return EvictionCost.PROHIBITIVE
+        return max(
+            (claim.eviction_cost for claim in self._claims.get(digest, ())), default=EvictionCost.STORED
+        )

@@ -11,6 +11,7 @@ from lorahost.adapters.records import UPLOAD, Record, Version
 from lorahost.adapters.registry import Change, DamagedContent, Index, Registry, Snapshot
 from lorahost.errors import Overloaded, StorageError, StorageUnavailable, safe_repr
 from lorahost.service.background_tasks import SingleFlight, spawn_background
+from lorahost.service.cache.disk import EvictionCost
 from lorahost.service.cache.loader import CacheLoader
 from lorahost.service.cache.tiers import Claim, TieredCache
 from lorahost.service.metrics import Metrics
@@ -28,6 +29,8 @@ _MAX_WAIT_SECONDS = 1.0
 
 
 class Catalog:
+    """This replica's view of the registered names, kept in step with the registry if there is one."""
+
     def __init__(self, settings: Settings, tiers: TieredCache, loader: CacheLoader, metrics: Metrics) -> None:
         self._settings, self._tiers, self._loader, self._metrics = settings, tiers, loader, metrics
         self._registry = Registry(settings.adapter_registry) if settings.adapter_registry else None
@@ -52,6 +55,7 @@ class Catalog:
             spawn_background(self._poll())
 
     async def find(self, name: str) -> Record | None:
+        """A name's record. For an unknown name it briefly waits for a new look at the registry."""
         if (
             name not in self.records
             and self._registry
@@ -62,19 +66,20 @@ class Catalog:
         return self.records.get(name)
 
     async def latest(self, name: str) -> Record | None:
-        """As the registry has it now, for calls that are about to change it."""
+        """A name's record as the registry has it now, for a call that is about to change it."""
         await self._refresh()
         return self.records.get(name)
 
     async def change(self, name: str, edit: Edit) -> Record | None:
-        """Returns once the change is stored. The caller is using any new digest."""
+        """Edits a name's record, and returns once that is stored. Call it inside `using` any new digest."""
         if self._registry:
             return await self._change_shared(self._registry, name, edit)
         record = edit(self.records.get(name))
-        self._adopt(Snapshot(Index.model_construct(adapters=self._with(name, record)), None))
+        self._adopt(Snapshot(Index.model_construct(adapters=self._records_with(name, record)), None))
         return record
 
     async def refetch(self, name: str, version: Version) -> None:
+        """Brings an evicted or damaged version back to the disk, from the registry or else its source."""
         label, key = f"Adapter {safe_repr(name)}", self._snapshot.state.contents.get(version.digest)
         if self._registry and key:
             try:
@@ -92,7 +97,7 @@ class Catalog:
             pass
 
     def pinned(self) -> dict[str, str]:
-        """Digest -> a name that pins it."""
+        """For each pinned digest, one name that pins it."""
         names = sorted(name for name, record in self.records.items() if record.pin)
         return {self.records[name].current.digest: name for name in names}
 
@@ -111,7 +116,7 @@ class Catalog:
                         v for v in versions if v.digest not in stored and v.digest not in change.uploaded
                     ]
                     if not missing:
-                        index = change.next_index(before, self._with(name, record), stored)
+                        index = change.next_index(before, self._records_with(name, record), stored)
                         if written := await asyncio.to_thread(registry.write, index, before):
                             self._adopt(written)
                             self._damaged -= change.uploaded.keys()
@@ -147,12 +152,12 @@ class Catalog:
         with self._tiers.using(version.digest):
             refetch = partial(self.refetch, name, version)
             prepared = await self._tiers.on_disk(version.digest, refetch)
-            # What the registry holds outlives every other copy, so it must be whole.
-            if not await asyncio.to_thread(prepared.is_whole):
+            # What the registry holds outlives every other copy, so it must be intact.
+            if not await asyncio.to_thread(prepared.is_intact):
                 await refetch()
             return await asyncio.to_thread(registry.upload, prepared)
 
-    def _with(self, name: str, record: Record | None) -> dict[str, Record | None]:
+    def _records_with(self, name: str, record: Record | None) -> dict[str, Record | None]:
         adapters = self._snapshot.state.adapters | {name: record}
         if record is None and name not in self._at_start:
             del adapters[name]
@@ -185,6 +190,7 @@ class Catalog:
             self._adopt(snapshot)
 
     def _adopt(self, snapshot: Snapshot) -> None:
+        """Makes this index the current one, and brings the cache's claims and pins into line with it."""
         before, self._snapshot = self.records, snapshot
         merged = self._at_start | snapshot.state.adapters
         self.records = {name: record for name, record in merged.items() if record}
@@ -207,7 +213,10 @@ class Catalog:
                 spawn_background(self.preload(name, self.records[name].current))
 
     def _claim(self, version: Version) -> Claim:
-        is_stored = version.digest in self._snapshot.state.contents
-        claim = Claim(version.digest, 0 if is_stored else None if version.src == UPLOAD else 1)
+        if version.digest in self._snapshot.state.contents:
+            cost = EvictionCost.STORED
+        else:
+            cost = EvictionCost.PROHIBITIVE if version.src == UPLOAD else EvictionCost.REFETCHABLE
+        claim = Claim(version.digest, cost)
         self._tiers.claim(claim)
         return claim

@@ -11,13 +11,17 @@ from lorahost.adapters.records import Version
 from lorahost.adapters.sources.discovery import AdapterListing
 from lorahost.errors import AdapterRefused, StorageError, StorageUnavailable, safe_repr
 from lorahost.service.background_tasks import SingleFlight
+from lorahost.service.cache.disk import EvictionCost
 from lorahost.service.cache.loader import CacheLoader
 from lorahost.service.cache.tiers import Claim, TieredCache
 from lorahost.service.metrics import Metrics
 
-# Blocks. None if nothing is there.
+# Lists an adapter's files, or returns None if there are none. It blocks.
 Find = Callable[[], AdapterListing | None]
 
+# Starts the key of an adapter that a request names by its source. No adapter's name can hold a NUL, so
+# such a key never equals a name in the store.
+SOURCE_KEY_PREFIX = "\0"
 _REMEMBERED_MISSES = 10_000
 # How long a request waits to hear whether a loaded adapter has changed.
 _MAX_WAIT_SECONDS = 1.0
@@ -25,6 +29,8 @@ _MAX_WAIT_SECONDS = 1.0
 
 @dataclass
 class _Seen:
+    """What the last look at a name found: a version, a refusal, or nothing."""
+
     checked_at: float
     found: AdapterListing | None = None
     version: Version | None = None
@@ -32,6 +38,8 @@ class _Seen:
 
 
 class OnDemandAdapters:
+    """A resolver of unregistered names, which loads each on first use and looks again after `interval`."""
+
     def __init__(self, interval: float, tiers: TieredCache, loader: CacheLoader, metrics: Metrics) -> None:
         self._interval, self._tiers, self._loader, self._metrics = interval, tiers, loader, metrics
         self._loaded: dict[str, _Seen] = {}
@@ -101,15 +109,15 @@ class OnDemandAdapters:
         self._failed.pop(name, None)
         if seen.version:
             self._loaded[name] = seen
-            self._tiers.claim(Claim(seen.version.digest, 0))
+            self._tiers.claim(Claim(seen.version.digest, EvictionCost.STORED))
         else:
             self._failed[name] = seen
             self._metrics.forget(name)
             if len(self._failed) > _REMEMBERED_MISSES:
                 self._failed.popitem(last=False)
         if before and before.version:
-            self._tiers.release(Claim(before.version.digest, 0))
+            self._tiers.release(Claim(before.version.digest, EvictionCost.STORED))
 
 
 def _label(name: str) -> str:
-    return f"Adapter {safe_repr(name.strip())}"
+    return f"Adapter {safe_repr(name.removeprefix(SOURCE_KEY_PREFIX))}"

@@ -5,10 +5,12 @@ the weight at a time gets those kernels, with the same result and no second copy
 """
 
 import platform
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
+
+from lorahost.engine import patch_table
 
 # Values in a block, which should stay in the processor's cache.
 BLOCK = 2**20
@@ -27,17 +29,14 @@ def lacks_kernels(dtype: torch.dtype) -> bool:
 
 
 def widen_where_slow() -> None:
-    from vllm.model_executor.layers import utils
+    patch_table.CPU_GEMM.apply(_choose_kernel)
 
-    vllms_choice = utils.dispatch_cpu_unquantized_gemm
 
-    def choose(layer: Any, remove_weight: bool) -> None:
-        if layer.weight.ndim == 2 and lacks_kernels(layer.weight.dtype):
-            layer.cpu_linear = widened_linear
-        else:
-            vllms_choice(layer, remove_weight)
-
-    utils.dispatch_cpu_unquantized_gemm = choose
+def _choose_kernel(layer: nn.Module, remove_weight: bool) -> None:
+    if isinstance(layer.weight, Tensor) and layer.weight.ndim == 2 and lacks_kernels(layer.weight.dtype):
+        layer.cpu_linear = widened_linear  # type: ignore[assignment]
+    else:
+        dispatch_cpu_unquantized_gemm(layer, remove_weight)
 
 
 def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

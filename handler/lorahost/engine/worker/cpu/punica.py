@@ -9,11 +9,13 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from vllm.lora.layers import LoRAMapping
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 # From this length on, a run is cheaper as matrix products than as gathers.
@@ -26,6 +28,8 @@ _sampled_dots = torch.ops.aten._embedding_bag_per_sample_weights_backward.defaul
 
 
 class Run(NamedTuple):
+    """Consecutive rows of a batch that use one slot."""
+
     slot: int
     start: int
     stop: int
@@ -70,6 +74,8 @@ class LoRAPool:
 
 
 class _Gather(NamedTuple):
+    """The indices of the two gathers, for one shape of layer in one step."""
+
     rows: slice
     a_rows: Tensor
     a_offsets: Tensor
@@ -110,26 +116,28 @@ class RowSlots:
 
 
 class CpuPunica(PunicaWrapperCPU):
-    """Layers pass their `Pool` where vLLM's wrapper takes the stacked A matrices."""
+    """The CPU's Punica wrapper. Layers pass their `LoRAPool` in place of vLLM's stacked A matrices."""
 
     def __init__(self, max_tokens: int, max_sequences: int) -> None:
         super().__init__(max_tokens, max_sequences, torch.device("cpu"))
         self.tokens = self.sampled = RowSlots((), ())
 
-    def update_metadata(self, mapping: Any, slot_ids: list[int | None], slots: int, vocab_size: int) -> None:
+    def update_metadata(  # type: ignore[override]
+        self, mapping: LoRAMapping, slot_ids: list[int | None], slots: int, vocab_size: int
+    ) -> None:
         self._update_base_metadata(mapping, slot_ids, slots, vocab_size)
         self.tokens = RowSlots(mapping.index_mapping, slot_ids)
         self.sampled = RowSlots(mapping.prompt_mapping, slot_ids)
 
-    def add_lora_linear(self, y: Tensor, x: Tensor, pool: LoRAPool, *_stacked: object) -> Tensor:
+    def add_lora_linear(self, y: Tensor, x: Tensor, pool: LoRAPool, *_stacked: object) -> Tensor:  # type: ignore[override]
         self.tokens.add_low_rank(y, x, pool)
         return y
 
-    def add_lora_logits(self, y: Tensor, x: Tensor, pool: LoRAPool) -> None:
+    def add_lora_logits(self, y: Tensor, x: Tensor, pool: LoRAPool) -> None:  # type: ignore[override]
         self.sampled.add_low_rank(y, x, pool)
 
     def add_lora_rows(self, y: Tensor, ids: Tensor, pairs: Sequence[tuple[Tensor, Tensor] | None]) -> None:
-        """The embedding's term. For each slot, a [vocabulary, r] and b [r, hidden], or None."""
+        """Adds the embedding's low-rank term. For each slot, a [vocabulary, r] and b [r, hidden], or None."""
         for slot, start, stop in self.tokens.runs:
             if pair := pairs[slot]:
                 y[start:stop] += pair[0][ids[start:stop]].float() @ pair[1].float()
@@ -187,7 +195,9 @@ def _plan_gather(runs: Sequence[Run], pool: LoRAPool) -> _Gather | None:
 
 
 @lru_cache(256)
-def _token_pattern(ranks: Ranks, blocks: tuple[int, ...]) -> tuple[Any, Any, list[int]]:
+def _token_pattern(
+    ranks: Ranks, blocks: tuple[int, ...]
+) -> tuple[NDArray[np.int_], NDArray[np.int_], list[int]]:
     """For each block of the output in turn: its rows of B, their dot products, and how many they are."""
     rows, weights, sizes, row, done = [], [], [], 0, 0
     for rank, count in zip(ranks, blocks, strict=True):

@@ -2,14 +2,21 @@
 
 import ctypes
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
+from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
+from vllm.model_executor.models.interfaces import SupportsPP
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list
 from vllm.utils.torch_utils import available_cpu_count
+from vllm.v1.core.sched.output import GrammarOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.worker_base import CompilationTimes
 
+from lorahost.engine import patch_table
 from lorahost.engine.worker.cpu.linear import widen_where_slow
 from lorahost.engine.worker.cpu.quantised import dequantise_without_kernel
 from lorahost.engine.worker_env import current_worker_env
@@ -20,7 +27,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class CpuWorker(CPUWorker):
-    def __init__(self, vllm_config: Any, local_rank: int, **rest: Any) -> None:
+    """vLLM's CPU worker, with its own share of the cores and with lorahost's kernels."""
+
+    def __init__(self, vllm_config: VllmConfig, local_rank: int, **rest: Any) -> None:
         env, ranks = current_worker_env(), vllm_config.parallel_config.local_world_size
         if env and env.cores:
             cores = env.cores[local_rank]
@@ -35,54 +44,46 @@ class CpuWorker(CPUWorker):
             dequantise_without_kernel()
         super().__init__(vllm_config, local_rank, **rest)
 
-    def compile_or_warm_up_model(self) -> Any:
+    @patch_table.CPU_WARM_UP.overrides
+    def compile_or_warm_up_model(self) -> CompilationTimes:
         runner = self.model_runner
         if not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
-            # vLLM makes these only in a warm-up run, which it skips in eager mode.
-            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
-                runner.max_num_tokens, runner.dtype, runner.device
-            )
-        # glibc would give each step's activations back to the kernel, and fault them in again.
-        # Only now, so that what loading freed has gone back.
-        libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
-        env, cores = current_worker_env(), sorted(os.sched_getaffinity(0))
-        # OpenMP remakes a larger team's threads now and then, and those would inherit the first core.
-        if env and env.may_bind and len(cores) == torch.get_num_threads() == 2:
-            bind_team(cores)
+            make_buffers = cast(SupportsPP, runner.model).make_empty_intermediate_tensors
+            buffers = make_buffers(runner.max_num_tokens, cast(torch.dtype, runner.dtype), runner.device)
+            patch_table.CPU_PIPELINE_BUFFERS.apply_to(runner, buffers)
+        _keep_freed_memory()
         return super().compile_or_warm_up_model()
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
+    @patch_table.CPU_SAMPLE_TOKENS.overrides
+    def sample_tokens(
+        self, grammar_output: GrammarOutput | None
+    ) -> ModelRunnerOutput | AsyncModelRunnerOutput:
         """Samples a step's tokens, without drawing from the seed of a request that is still in its prompt.
 
         vLLM samples for such a request too, discards the token and rewinds the generator, which only
         CUDA's generators allow. Hidden for this step, the generator needs no rewinding.
         """
+        sample: Callable[..., ModelRunnerOutput | AsyncModelRunnerOutput] = super().sample_tokens
         if self.use_v2_model_runner:
-            return super().sample_tokens(grammar_output)
+            return sample(grammar_output)
         generators = self.model_runner.input_batch.generators
         in_prompt = self.model_runner.discard_request_mask.np
         hidden = {row: generators.pop(row) for row in list(generators) if in_prompt[row]}
         try:
-            return super().sample_tokens(grammar_output)
+            return sample(grammar_output)
         finally:
             generators.update(hidden)
 
 
-def bind_team(cores: list[int]) -> None:
-    """Gives each thread of the caller's OpenMP team one of these cores.
+def _keep_freed_memory() -> None:
+    """Stops glibc from giving each step's activations back to the kernel, only to fault them in again.
 
-    With no core idle, Linux at times moves two of them onto one, where each spins waiting for the other.
-    OMP_PROC_BIND is no help: it would bind every process that imports torch.
+    Call it after loading, as it first gives back what loading freed.
     """
-    openmp = ctypes.CDLL(torch._C.__file__)
-
-    def bind(_: object) -> None:
-        os.sched_setaffinity(0, {cores[openmp.omp_get_thread_num()]})
-
-    openmp.GOMP_parallel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(bind), None, len(cores), 0)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _share_of_cores(rank: int, ranks: int) -> tuple[list[int], int]:

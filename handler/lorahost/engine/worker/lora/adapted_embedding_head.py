@@ -1,88 +1,105 @@
 """The embedding and the head: a low-rank term, then the rows or whole matrix that an adapter replaces."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
 from vllm.lora.utils import from_layer, from_layer_logits_processor
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
+from lorahost.adapter_features import Feature
+from lorahost.engine import patch_table
 from lorahost.engine.worker.cpu.linear import lacks_kernels, widened_linear
-from lorahost.engine.worker.cpu.punica import LoRAPool
+from lorahost.engine.worker.cpu.punica import LoRAPool, PackedMatrices
 from lorahost.engine.worker.lora.context import LoRAContext, ModuleTensors, SlotAssignment
 
 # vLLM's limit for its kernels
 _LARGEST_GPU_VOCABULARY = 258_048
 
 
-class _Packed(NamedTuple):
-    low_rank: Any
+_Pair = tuple[Tensor, Tensor]
+_LowRank = TypeVar("_LowRank")
+
+
+class _Packed(NamedTuple, Generic[_LowRank]):
+    """One adapter's low-rank pair for the embedding or the head, and the rows or matrix that it replaces."""
+
+    low_rank: _LowRank | None
     replaced: ModuleTensors
 
 
 class _Replacements:
-    """For each slot, single rows; and whole matrices, which have slots of their own as they are large."""
+    """The rows and whole matrices that adapters replace. A matrix is large, so few slots have one."""
 
     def __init__(self, context: LoRAContext, hidden: int) -> None:
         self._context, slot_config = context, context.slot_config
         self.size = slot_config.vocab_size + slot_config.token_rows
-        self.enabled = context.has("tokens")
+        self.enabled = context.has(Feature.TOKENS)
         if self.enabled:
             count = max(1, slot_config.token_rows)
-            self.rows = context.per_slot("tokens", count, hidden)
+            self.rows = context.per_slot(Feature.TOKENS, count, hidden)
             # Ascending. Unused places name the id after the last, which no token has.
-            self.ids = context.per_slot("tokens", count, fill=self.size, dtype=torch.long)
-        if context.has("vocabulary"):
-            self.matrices = context.reserve("vocabulary", slot_config.vocabulary_slots, self.size, hidden)
-            self.matrix_of = context.per_slot("vocabulary", fill=-1, dtype=torch.long)
+            self.ids = context.per_slot(Feature.TOKENS, count, fill=self.size, dtype=torch.long)
+        if context.has(Feature.VOCABULARY):
+            self.matrices = context.reserve(
+                Feature.VOCABULARY, slot_config.vocabulary_slots, self.size, hidden
+            )
+            self.matrix_of = context.per_slot(Feature.VOCABULARY, fill=-1, dtype=torch.long)
 
     def pack(self, parts: ModuleTensors) -> ModuleTensors:
         floats = {name: self._context.for_engine(parts[name]) for name in parts.keys() & {"rows", "weight"}}
         return floats | {name: parts[name].clone() for name in parts.keys() & {"row_ids"}}
 
-    def set_slot(self, slots: SlotAssignment, parts: ModuleTensors) -> None:
+    def set_slot(self, assignment: SlotAssignment, parts: ModuleTensors) -> None:
         if self.enabled:
-            self.ids[slots.slot].fill_(self.size)
+            self.ids[assignment.slot].fill_(self.size)
         if "rows" in parts:
-            self.ids[slots.slot, : len(parts["rows"])].copy_(parts["row_ids"], non_blocking=True)
-            self.rows[slots.slot, : len(parts["rows"])].copy_(parts["rows"], non_blocking=True)
-        if self._context.has("vocabulary"):
-            self.matrix_of[slots.slot] = -1
-        if "weight" in parts and slots.vocabulary_slot is not None:
-            self.matrix_of[slots.slot] = slots.vocabulary_slot
-            self.matrices[slots.vocabulary_slot, : len(parts["weight"])].copy_(parts["weight"], True)
+            self.ids[assignment.slot, : len(parts["rows"])].copy_(parts["row_ids"], non_blocking=True)
+            self.rows[assignment.slot, : len(parts["rows"])].copy_(parts["rows"], non_blocking=True)
+        if self._context.has(Feature.VOCABULARY):
+            self.matrix_of[assignment.slot] = -1
+        if "weight" in parts and assignment.vocabulary_slot is not None:
+            self.matrix_of[assignment.slot] = assignment.vocabulary_slot
+            self.matrices[assignment.vocabulary_slot, : len(parts["weight"])].copy_(parts["weight"], True)
 
 
 class AdaptedEmbedding:
-    def __init__(self, module: Any, context: LoRAContext) -> None:
+    """The token embedding, with LoRA and with the rows or the whole matrix that an adapter replaces."""
+
+    def __init__(self, module: VocabParallelEmbedding, context: LoRAContext) -> None:
         self._context = context
         self.shapes: list[tuple[int, ...]] = [(module.org_vocab_size, module.embedding_dim)]
         self.refused: dict[str, str] = {}
         self._replacements = _Replacements(context, module.embedding_dim)
-        self._pairs: list[tuple[Tensor, Tensor] | None] = [None] * context.slots
+        self._pairs: list[_Pair | None] = [None] * context.slots
         # The module stays in place, as some models also use it as their head.
-        self._inner = copy.copy(module)
+        self._inner: nn.Module = copy.copy(module)
+        self._layer: VocabParallelEmbeddingWithLoRA | None = None
         if not context.on_cpu:
             self._inner = from_layer(self._inner, context.slots, context.lora_config, [])
-            self._inner.set_mapping(context.punica)
-        module.forward = self.forward
+            self._layer = cast(VocabParallelEmbeddingWithLoRA, self._inner)
+            self._layer.set_mapping(context.punica)
+        patch_table.EMBEDDING_FORWARD.apply_to(module, self.forward)
 
     def forward(self, ids: Tensor) -> Tensor:
         context, replaced = self._context, self._replacements
         known = ids.clamp_max(context.slot_config.vocab_size - 1) if replaced.enabled else ids
         y: Tensor = self._inner.forward(known)
-        if context.on_cpu:
-            context.punica.add_lora_rows(y, known, self._pairs)
-        if "tokens" in context.in_use:
+        if context.cpu_punica is not None:
+            context.cpu_punica.add_lora_rows(y, known, self._pairs)
+        if Feature.TOKENS in context.in_use:
             slots = context.token_slots(ids.shape[0])
-            found, ref = (replaced.ids[slots] == ids[:, None]).max(1)
-            y = torch.where(found[:, None], replaced.rows[slots, ref], y)
-        if "vocabulary" in context.in_use:
+            found, row = (replaced.ids[slots] == ids[:, None]).max(1)
+            y = torch.where(found[:, None], replaced.rows[slots, row], y)
+        if Feature.VOCABULARY in context.in_use:
             matrix = replaced.matrix_of[context.token_slots(ids.shape[0])]
             y = torch.where(matrix[:, None] >= 0, replaced.matrices[matrix, ids], y)
         return y
 
-    def pack(self, members: list[ModuleTensors]) -> _Packed:
+    def pack(self, members: list[ModuleTensors]) -> _Packed[_Pair]:
         (parts,) = members
         pair = None
         if "a" in parts:
@@ -90,19 +107,23 @@ class AdaptedEmbedding:
             pair = (a.T.contiguous(), b.T.contiguous()) if self._context.on_cpu else (a, b)
         return _Packed(pair, self._replacements.pack(parts))
 
-    def set_slot(self, slots: SlotAssignment, packed: _Packed | None) -> None:
+    def set_slot(self, assignment: SlotAssignment, packed: _Packed[_Pair] | None) -> None:
         pair, replaced = packed or (None, {})
-        self._replacements.set_slot(slots, replaced)
-        if self._context.on_cpu:
-            self._pairs[slots.slot] = pair
+        self._replacements.set_slot(assignment, replaced)
+        if self._layer is None:
+            self._pairs[assignment.slot] = pair
         elif pair:
-            self._inner.set_lora(slots.slot, *pair)
+            self._layer.set_lora(assignment.slot, *pair)
         else:
-            self._inner.reset_lora(slots.slot)
+            self._layer.reset_lora(assignment.slot)
 
 
 class AdaptedHead:
-    def __init__(self, processor: Any, weights: Any, context: LoRAContext) -> None:
+    """The language-model head, with LoRA, replaced rows or matrix, and each adapter's own vocabulary size."""
+
+    def __init__(
+        self, processor: LogitsProcessor, weights: VocabParallelEmbedding, context: LoRAContext
+    ) -> None:
         self._context = context
         size, hidden = context.slot_config.vocab_size, weights.embedding_dim
         self.shapes: list[tuple[int, ...]] = [(size, hidden)]
@@ -110,7 +131,8 @@ class AdaptedHead:
         if getattr(weights, "bias", None) is not None:
             self.refused = dict.fromkeys(("rows", "weight"), "rows of a head with a bias cannot be replaced")
         self._replacements = _Replacements(context, hidden)
-        self._pool, self._layer = None, None
+        self._pool: LoRAPool | None = None
+        self._layer: LogitsProcessorWithLoRA | None = None
         self._linear = (
             widened_linear if context.on_cpu and lacks_kernels(context.dtype) else nn.functional.linear
         )
@@ -121,28 +143,31 @@ class AdaptedHead:
         elif size > _LARGEST_GPU_VOCABULARY:
             self.refused["a"] = f"vLLM's kernels take no head of over {_LARGEST_GPU_VOCABULARY:,} tokens"
         else:
-            self._layer = from_layer_logits_processor(processor, weights, context.slots, context.lora_config)
+            # A tied model has the embedding here, which serves as well.
+            head = cast(ParallelLMHead, weights)
+            self._layer = from_layer_logits_processor(processor, head, context.slots, context.lora_config)
             self._layer.set_mapping(context.punica)
         self._base_logits = (self._layer or processor)._get_logits
-        processor._get_logits = self.logits
+        patch_table.HEAD_LOGITS.apply_to(processor, self.logits)
         if self._replacements.enabled:
-            self._limits = context.per_slot("tokens", 1, fill=size, dtype=torch.long)
+            self._limits = context.per_slot(Feature.TOKENS, 1, fill=size, dtype=torch.long)
             self._all_ids = torch.arange(self._replacements.size, device=context.device)
-            self._capped_logits, processor.forward = processor.forward, self.own_tokens_only
+            self._capped_logits = processor.forward
+            patch_table.HEAD_FORWARD.apply_to(processor, self.mask_other_tokens)
 
     def logits(self, hidden: Tensor, *head: Any) -> Tensor | None:
-        """Before the model caps or scales them. None on ranks that do not gather them."""
+        """The logits before the model caps or scales them. None on ranks that do not gather them."""
         context, replaced = self._context, self._replacements
         context.align_head(hidden)
         y: Tensor | None = self._base_logits(hidden, *head)
-        if y is not None and self._pool:
-            context.punica.add_lora_logits(y, hidden, self._pool)
+        if y is not None and self._pool and context.cpu_punica is not None:
+            context.cpu_punica.add_lora_logits(y, hidden, self._pool)
         if y is None:
             return None
         if replaced.enabled:
             y = self._replace_rows(y, hidden)
         if replaced.enabled or not self._pool or any(self._pool.ranks):
-            # vLLM notices NaN in a request's logits, and would sample from an overflow.
+            # Infinities become NaN, which vLLM reports for that request. It would sample from infinities.
             y = y.nan_to_num(torch.nan, torch.nan, torch.nan)
         return y
 
@@ -151,42 +176,42 @@ class AdaptedHead:
         slots = context.head_slots(hidden.shape[0])
         # One column more, where the unused places of `replaced.ids` land.
         y = nn.functional.pad(y, (0, replaced.size + 1 - y.shape[1]))
-        if "tokens" in context.in_use:
+        if Feature.TOKENS in context.in_use:
             by_slot = (hidden @ replaced.rows.flatten(0, 1).T).view(-1, *replaced.ids.shape)
             own = by_slot[torch.arange(hidden.shape[0], device=hidden.device), slots]
             y.scatter_(1, replaced.ids[slots], own.to(y.dtype))
         y = y[:, :-1]
-        if "vocabulary" in context.in_use:
+        if Feature.VOCABULARY in context.in_use:
             for index in range(context.slot_config.vocabulary_slots):
                 whole = self._linear(hidden, replaced.matrices[index], None)
                 y = torch.where(replaced.matrix_of[slots, None] == index, whole, y)
         return y
 
-    def own_tokens_only(self, *arguments: Any, **named: Any) -> Tensor | None:
-        """After the cap, which would make minus infinity finite."""
+    def mask_other_tokens(self, *arguments: Any, **named: Any) -> Tensor | None:
+        """Masks ids outside each request's vocabulary. Runs after soft-capping, which makes -inf finite."""
         y: Tensor | None = self._capped_logits(*arguments, **named)
         if y is None:
             return None
         return y.masked_fill(self._all_ids >= self._limits[self._context.head_slots(y.shape[0])], -torch.inf)
 
-    def limit(self, slot: int, vocab_size: int) -> None:
+    def set_vocab_size(self, slot: int, vocab_size: int) -> None:
         if self._replacements.enabled:
             self._limits[slot] = vocab_size
 
-    def pack(self, members: list[ModuleTensors]) -> _Packed:
+    def pack(self, members: list[ModuleTensors]) -> _Packed[PackedMatrices | _Pair]:
         (parts,) = members
-        pair: Any = None
+        pair: PackedMatrices | _Pair | None = None
         if "a" in parts:
             a, b = (self._context.for_engine(parts[name]) for name in "ab")
             pair = self._pool.pack([a], [b]) if self._pool else (a, b)
         return _Packed(pair, self._replacements.pack(parts))
 
-    def set_slot(self, slots: SlotAssignment, packed: _Packed | None) -> None:
+    def set_slot(self, assignment: SlotAssignment, packed: _Packed[PackedMatrices | _Pair] | None) -> None:
         pair, replaced = packed or (None, {})
-        self._replacements.set_slot(slots, replaced)
+        self._replacements.set_slot(assignment, replaced)
         if self._pool:
-            self._pool.put(slots.slot, pair)
-        elif self._layer and pair:
-            self._layer.set_lora(slots.slot, *pair)
+            self._pool.put(assignment.slot, cast(PackedMatrices | None, pair))
+        elif self._layer and pair and not isinstance(pair, PackedMatrices):
+            self._layer.set_lora(assignment.slot, *pair)
         elif self._layer:
-            self._layer.reset_lora(slots.slot)
+            self._layer.reset_lora(assignment.slot)

@@ -2,35 +2,44 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, RowParallelLinear
 
+from lorahost.adapter_features import Feature
 from lorahost.adapters.limits import SHARED_INPUT
-from lorahost.engine.worker.cpu.punica import LoRAPool
+from lorahost.engine import patch_table
+from lorahost.engine.worker.cpu.punica import LoRAPool, PackedMatrices
 from lorahost.engine.worker.lora.context import LoRAContext, ModuleTensors, SlotAssignment
 
 _IDENTITY_ROWS = 512
 
+_Matrices = Tensor | list[Tensor]
+
 
 @dataclass
 class _Packed:
-    low_rank: Any
-    # Each projection's parts on this rank, kept until `vectors` is worked out from them.
+    """One adapter's tensors for one linear layer."""
+
+    # A and B, as the CPU's pool takes them or as vLLM's layer does: for a fused one, a list of each.
+    low_rank: PackedMatrices | tuple[_Matrices, _Matrices] | None
+    # Each projection's parts on this rank, kept until `vectors` is computed from them.
     members: list[ModuleTensors] | None
     vectors: ModuleTensors
 
 
 class AdaptedLinear:
-    """y = (1 + output_gain) * layer((1 + input_gain) * x) + shift, with the three looked up by slot.
+    """A linear layer with LoRA, DoRA, IA3 and biases.
 
+    y = (1 + output_gain) * layer((1 + input_gain) * x) + shift, with the three looked up by slot.
     Gains are kept without the 1, which would cost a 16-bit type most of its precision.
     """
 
-    def __init__(self, layer: Any, context: LoRAContext) -> None:
+    def __init__(self, layer: BaseLinearLayerWithLoRA, context: LoRAContext) -> None:
         self._layer, self._base, self._context = layer, layer.base_layer, context
         self._sizes = list(layer.output_slices)
         self._by_rows = isinstance(self._base, RowParallelLinear)
@@ -42,68 +51,71 @@ class AdaptedLinear:
         if context.on_cpu:
             rank = context.lora_config.max_lora_rank
             self._pool = LoRAPool(context.slots, rank, layer.input_size, self._sizes, context.dtype)
-            layer.lora_a_stacked = self._pool
+            patch_table.CPU_STACKED_MATRICES.apply_to(layer, self._pool)
 
         self._vectors: ModuleTensors = {}
-        self._has_bias = self._base.bias is not None
-        scaling = "dora" if context.has("dora") else "ia3"
-        if context.has("dora", "ia3"):
+        self._bias = cast(Tensor | None, self._base.bias)
+        self._has_bias = self._bias is not None
+        scaling = Feature.DORA if context.has(Feature.DORA) else Feature.IA3
+        if context.has(Feature.DORA, Feature.IA3):
             self._vectors["output_gain"] = context.per_slot(scaling, sum(self._sizes))
-        if context.has("ia3") and not self.refused:
-            self._vectors["input_gain"] = context.per_slot("ia3", layer.input_size)
-        if context.has("bias") or (self._vectors and self._has_bias):
+        if context.has(Feature.IA3) and not self.refused:
+            self._vectors["input_gain"] = context.per_slot(Feature.IA3, layer.input_size)
+        if context.has(Feature.BIAS) or (self._vectors and self._has_bias):
             self._vectors["shift"] = context.per_slot(
-                "bias" if context.has("bias") else scaling, sum(self._sizes)
+                Feature.BIAS if context.has(Feature.BIAS) else scaling, sum(self._sizes)
             )
-        if context.has("dora"):
+        if context.has(Feature.DORA):
             self._squared_norms = self._measure_rows()
         if self._vectors:
-            self._inner, layer.apply = layer.apply, self.apply
+            self._inner = layer.apply
+            patch_table.LINEAR_APPLY.apply_to(layer, self.apply)
 
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         in_use, vectors = self._context.in_use, self._vectors
         slots = self._context.token_slots(x.shape[-2])
-        scales = "dora" in in_use or "ia3" in in_use
-        if "ia3" in in_use and "input_gain" in vectors:
+        scales = Feature.DORA in in_use or Feature.IA3 in in_use
+        if Feature.IA3 in in_use and "input_gain" in vectors:
             x = torch.addcmul(x, x, vectors["input_gain"][slots])
         y: Tensor = self._inner(x, bias)
         if scales:
             y = torch.addcmul(y, y, vectors["output_gain"][slots])
-        if "bias" in in_use or (scales and self._has_bias):
+        if Feature.BIAS in in_use or (scales and self._has_bias):
             y = y + vectors["shift"][slots]
         return y
 
     def pack(self, members: list[ModuleTensors]) -> _Packed:
         a, b = ([self._cast(own.get(part)) for own in members] for part in "ab")
-        low_rank: Any = None
+        low_rank: PackedMatrices | tuple[_Matrices, _Matrices] | None = None
         if any(matrix is not None for matrix in a):
             if self._pool:
                 low_rank = self._pool.pack(self._own_columns(a), self._own_rows(b))
             else:
-                low_rank = (a, b) if len(members) > 1 else (a[0], b[0])
+                # vLLM takes None for a projection that has no pair, although its types do not say so.
+                low_rank = cast(tuple[_Matrices, _Matrices], (a, b) if len(members) > 1 else (a[0], b[0]))
         plain = all(own.keys() <= {"a", "b"} for own in members)
         return _Packed(low_rank, None if plain else self._own_parts(members), {})
 
-    def set_slot(self, slots: SlotAssignment, packed: _Packed | None) -> None:
+    def set_slot(self, assignment: SlotAssignment, packed: _Packed | None) -> None:
         low_rank = packed.low_rank if packed else None
         if self._pool:
-            self._pool.put(slots.slot, low_rank)
-        elif low_rank:
-            self._layer.set_lora(slots.slot, *low_rank)
+            self._pool.put(assignment.slot, cast(PackedMatrices | None, low_rank))
+        elif low_rank and not isinstance(low_rank, PackedMatrices):
+            self._layer.set_lora(assignment.slot, *low_rank)
         else:
-            self._layer.reset_lora(slots.slot)
+            self._layer.reset_lora(assignment.slot)
         if packed and packed.members:
-            # Here rather than in `arrange`: it runs the base layer and talks to the other ranks.
+            # Here rather than in `pack`, as it runs the base layer and talks to the other ranks.
             packed.vectors, packed.members = self._compute_gain_and_shift(packed.members), None
         for name, buffer in self._vectors.items():
             if packed and name in packed.vectors:
-                buffer[slots.slot].copy_(packed.vectors[name], non_blocking=True)
+                buffer[assignment.slot].copy_(packed.vectors[name], non_blocking=True)
             else:
-                buffer[slots.slot].zero_()
+                buffer[assignment.slot].zero_()
 
     def _compute_gain_and_shift(self, members: list[ModuleTensors]) -> ModuleTensors:
         gain, shift = torch.zeros(2, sum(self._sizes), device=self._context.device)
-        base_bias = self._through_base(torch.zeros(1, self._layer.input_size), self._base.bias)[0]
+        base_bias = self._through_base(torch.zeros(1, self._layer.input_size), self._bias)[0]
         vectors, start = {}, 0
         for own, size in zip(members, self._sizes, strict=True):
             own = {part: tensor.to(self._context.device, torch.float32) for part, tensor in own.items()}
@@ -128,7 +140,7 @@ class AdaptedLinear:
         return {name: vector.to("cpu", self._context.dtype) for name, vector in vectors.items()}
 
     def _adapted_norms(self, own: ModuleTensors, rows: slice) -> Tensor:
-        """Of the rows of W + b a, by |W|^2 + 2 W.(b a) + |b a|^2, so that W itself is never needed."""
+        """The row norms of W + b a, from |W|^2 + 2 W.(b a) + |b a|^2, so that W itself is never needed."""
         squares = self._squared_norms[rows].clone()
         if "a" in own:
             a, b = own["a"], own["b"]
@@ -138,9 +150,9 @@ class AdaptedLinear:
         return squares.clamp_min(1e-24).sqrt()
 
     def _measure_rows(self) -> Tensor:
-        """Passes an identity through the loaded layer, which is right however its weight is stored."""
+        """The squared row norms of W. Passing an identity through the layer works however W is stored."""
         inputs = self._layer.input_size
-        squares = self._context.reserve("dora", sum(self._sizes), dtype=torch.float32)
+        squares = self._context.reserve(Feature.DORA, sum(self._sizes), dtype=torch.float32)
         for start in range(0, inputs, _IDENTITY_ROWS):
             rows = torch.arange(start, min(start + _IDENTITY_ROWS, inputs))
             squares += self._through_base(rows[:, None] == torch.arange(inputs)).square().sum(0)
@@ -169,7 +181,7 @@ class AdaptedLinear:
 
     def _own_rows(self, matrices: Sequence[Tensor | None]) -> list[Tensor | None]:
         if len(matrices) > 1:
-            return list(self._layer.slice_lora_b(matrices))
+            return list(self._layer.slice_lora_b(list(matrices)))
         return [matrix if matrix is None else self._layer.slice_lora_b(matrix) for matrix in matrices]
 
     def _cast(self, tensor: Tensor | None) -> Tensor | None:
@@ -180,7 +192,7 @@ class AdaptedLinear:
         return sizes if len(self._sizes) > 1 else [sum(sizes)]
 
 
-def source_sizes(layer: Any) -> list[int]:
+def source_sizes(layer: LinearBase) -> list[int]:
     """The rows of each projection in the checkpoint. vLLM's own count includes repeated key-value heads."""
     if isinstance(layer, QKVParallelLinear):
         copies = (1, layer.num_kv_head_replicas, layer.num_kv_head_replicas)

@@ -4,54 +4,70 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from vllm.config import LoRAConfig
+from vllm.lora.layers import LoRAMapping
+from vllm.lora.punica_wrapper import PunicaWrapperBase
 
+from lorahost.adapter_features import Feature
 from lorahost.engine.worker.cpu.punica import CpuPunica
 from lorahost.engine.worker_env import SlotConfig
 
 # The tensors of one module of the base, by the names that `adapters.prepared` gives them.
 ModuleTensors = dict[str, Tensor]
+Packed = TypeVar("Packed")
 
 
 class SlotAssignment(NamedTuple):
+    """The device slot of an active adapter, and its vocabulary slot if it has a whole embedding or head."""
+
     slot: int
     vocabulary_slot: int | None = None
 
 
-class AdaptedLayer(Protocol):
-    """A place in the model that adapters can change."""
+class AdaptedLayer(Protocol[Packed]):
+    """A layer that adapters can change. Its members are the modules of transformers' that it stands for."""
 
-    # For each of transformers' modules that it stands for, that module's shape.
+    # The shape of each member.
     shapes: list[tuple[int, ...]]
     # Part -> why it cannot be applied here.
     refused: dict[str, str]
 
-    def pack(self, members: list[ModuleTensors]) -> Any:
-        """Casts and lays out an adapter's tensors. Runs outside the engine's thread."""
+    def pack(self, members: list[ModuleTensors]) -> Packed:
+        """Casts and lays out an adapter's tensors for `set_slot`. Runs outside the engine's thread."""
 
-    def set_slot(self, slots: SlotAssignment, packed: Any | None) -> None:
-        """None leaves that slot as the base."""
+    def set_slot(self, assignment: SlotAssignment, packed: Packed | None) -> None:
+        """Copies an adapter into its slot. With None, that slot leaves this layer as the base has it."""
+
+
+# Each kind of layer packs in a form of its own, which only that layer reads.
+AnyAdaptedLayer = AdaptedLayer[Any]
 
 
 @dataclass
 class LoRAContext:
-    punica: Any
-    lora_config: Any
+    """The state that all adapted layers of a worker share."""
+
+    punica: PunicaWrapperBase
+    lora_config: LoRAConfig
     slot_config: SlotConfig
     device: torch.device
 
     def __post_init__(self) -> None:
         self.slots: int = self.lora_config.max_loras
-        self.dtype: torch.dtype = self.lora_config.lora_dtype
-        self.on_cpu = isinstance(self.punica, CpuPunica)
+        assert isinstance(self.lora_config.lora_dtype, torch.dtype), "vLLM has resolved it to the model's"
+        self.dtype = self.lora_config.lora_dtype
+        self.cpu_punica = self.punica if isinstance(self.punica, CpuPunica) else None
+        self.on_cpu = self.cpu_punica is not None
+        # The LoRA id in each slot.
         self.slot_ids: list[int | None] = [None] * self.slots
-        self.reserved_bytes: Counter[str] = Counter()
+        self.reserved_bytes: Counter[Feature] = Counter()
         # A CPU step skips what none of its adapters uses. A captured graph must always do everything.
-        self.in_use: frozenset[str] = frozenset(self.slot_config.features)
-        self._mapping: Any = None
+        self.in_use: frozenset[Feature] = frozenset(self.slot_config.features)
+        self._mapping = LoRAMapping((), ())
         self._mapped_slots: list[int | None] = []
         self._scored: Tensor | None = None
         # Captured graphs also read the padding after a batch's last token.
@@ -59,39 +75,42 @@ class LoRAContext:
         self.punica._sampler_indices.fill_(-1)
         self.punica._embeddings_indices.zero_()
 
-    def has(self, *features: str) -> bool:
+    def has(self, *features: Feature) -> bool:
+        """Whether any of these features is reserved."""
         return any(feature in self.slot_config.features for feature in features)
 
-    def per_slot(self, feature: str, *shape: int, fill: int = 0, dtype: torch.dtype | None = None) -> Tensor:
-        """A buffer with a last row that is never written, which the base's slot of -1 selects."""
+    def per_slot(
+        self, feature: Feature, *shape: int, fill: int = 0, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Reserves a row for each slot, and a last, constant one, which the base's slot of -1 selects."""
         return self.reserve(feature, self.slots + 1, *shape, dtype=dtype).fill_(fill)
 
-    def reserve(self, feature: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def reserve(self, feature: Feature, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         buffer = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
         self.reserved_bytes[feature] += buffer.nbytes
         return buffer
 
     def for_engine(self, tensor: Tensor) -> Tensor:
-        """In the engine's type, and where a GPU can copy it without waiting."""
+        """Casts to the engine's type, in memory from which a GPU can copy without waiting."""
         cast = tensor.to(self.dtype)
         return cast.pin_memory() if self.device.type == "cuda" else cast
 
     def token_slots(self, count: int) -> Tensor:
-        slots: Tensor = self.punica._token_lora_indices[:count]
-        return slots
+        """The slot of each token of the running step; -1 for the base."""
+        return self.punica._token_lora_indices[:count]
 
     def head_slots(self, count: int) -> Tensor:
-        slots: Tensor = self.punica._sampler_indices[:count]
-        return slots
+        """The slot of each row that the head is given; -1 for the base."""
+        return self.punica._sampler_indices[:count]
 
-    def begin(self, mapping: Any) -> None:
+    def begin_step(self, mapping: LoRAMapping) -> None:
         if mapping != self._mapping or self.slot_ids != self._mapped_slots:
             self._mapping, self._mapped_slots = mapping, list(self.slot_ids)
             self._tell_punica(mapping)
 
     @contextmanager
     def scoring_prompts(self, hidden_states: Tensor) -> Iterator[None]:
-        """Inside, the head gets slices of these rows: one for each token, not one for each request."""
+        """Marks the block in which the head gets slices of these rows, one row for each token of a prompt."""
         self._scored = hidden_states
         try:
             yield
@@ -99,11 +118,12 @@ class LoRAContext:
             self._scored = None
 
     def align_head(self, rows: Tensor) -> None:
+        """While prompts are scored, gives each of these rows the slot of its token."""
         if self._scored is not None:
             start = (rows.storage_offset() - self._scored.storage_offset()) // self._scored.stride(0)
             ids = self._mapping.index_mapping[start : start + len(rows)]
             self._tell_punica(replace(self._mapping, prompt_mapping=ids))
             self._mapped_slots = []
 
-    def _tell_punica(self, mapping: Any) -> None:
+    def _tell_punica(self, mapping: LoRAMapping) -> None:
         self.punica.update_metadata(mapping, self.slot_ids, self.slots + 1, self.slot_config.vocab_size)

@@ -1,6 +1,7 @@
 """Reads a prepared adapter into host memory, in a thread beside the engine's."""
 
 import ctypes
+import errno
 import hashlib
 import json
 import mmap
@@ -8,32 +9,31 @@ import os
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
+from lorahost.adapter_features import Feature
 from lorahost.adapters.prepared import Summary
 from lorahost.checkpoint.destinations import prefer_huge_pages
 from lorahost.checkpoint.safetensors_io import DTYPES
+from lorahost.engine.interface import DamagedFile
 from lorahost.engine.worker.lora.adapted_model import AdaptedModel
-from lorahost.engine.worker.lora.context import AdaptedLayer, ModuleTensors
+from lorahost.engine.worker.lora.context import AnyAdaptedLayer, ModuleTensors
 
 _NICENESS = 10
 
 
-class Damaged(Exception):
-    """The cached file is not what its digest says."""
-
-
 @dataclass
 class HostAdapter:
+    """An adapter in a worker's host memory, packed for each layer that it changes."""
+
     vocab_size: int
-    features: frozenset[str] = frozenset()
-    packed: dict[AdaptedLayer, Any] = field(default_factory=dict)
+    features: frozenset[Feature] = frozenset()
+    packed: dict[AnyAdaptedLayer, object] = field(default_factory=dict)
 
 
 def lower_thread_priority(device: torch.device) -> None:
-    """For the calling thread alone: a low priority, and no OpenMP team to rival the engine's."""
+    """Gives the calling thread a low priority, and no OpenMP team to rival the engine's."""
     # The engine may be bound to fewer cores than the process that started it.
     os.sched_setaffinity(0, os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
     os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(_NICENESS, os.nice(0)))
@@ -44,34 +44,36 @@ def lower_thread_priority(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
-def read_adapter(path: str, digest: str, sites: AdaptedModel) -> HostAdapter:
+def read_into_host(path: str, digest: str, model: AdaptedModel) -> HostAdapter:
     data = _read_whole(path, digest)
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
     summary = Summary.model_validate_json(header.pop("__metadata__")["lorahost"])
-    members: dict[AdaptedLayer, dict[int, ModuleTensors]] = defaultdict(lambda: defaultdict(dict))
+    members: dict[AnyAdaptedLayer, dict[int, ModuleTensors]] = defaultdict(lambda: defaultdict(dict))
     for key, item in header.items():
         module, _, part = key.partition(":")
         # Other pipeline stages hold the modules that are not found; registration checked that one does.
-        if module and (found := sites.find(module)):
+        if module and (found := model.find(module)):
             (name, width), (begin, end) = DTYPES[item["dtype"]], item["data_offsets"]
             flat = torch.frombuffer(
                 data, dtype=getattr(torch, name), count=(end - begin) // width, offset=start + begin
             )
-            members[found[0]][found[1]][part] = flat.view(item["shape"])
-    packed = {site: site.pack([own[i] for i in range(len(site.shapes))]) for site, own in members.items()}
+            members[found.layer][found.member][part] = flat.view(item["shape"])
+    packed = {layer: layer.pack([own[i] for i in range(len(layer.shapes))]) for layer, own in members.items()}
     return HostAdapter(summary.vocab_size, frozenset(summary.features), packed)
 
 
 def _read_whole(path: str, digest: str) -> mmap.mmap:
-    """Into memory of its own, so that nothing done to the file later can reach the engine."""
+    """Copies the file into memory, so that nothing done to it later can reach the engine."""
     try:
         with open(path, "rb") as file:
             data = mmap.mmap(-1, os.fstat(file.fileno()).st_size or 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             prefer_huge_pages(torch.frombuffer(data, dtype=torch.uint8))
             file.readinto(data)
-    except OSError:
-        raise Damaged from None
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise
+        raise DamagedFile from None
     if hashlib.sha256(data).hexdigest() != digest:
-        raise Damaged
+        raise DamagedFile
     return data

@@ -1,0 +1,104 @@
+"""Serves an adapter with its own tokenizer, chat template or stop tokens.
+
+vLLM has one of each for an engine. Such an adapter gets a shallow copy of the engine's front end in which
+those are swapped, and everything else is shared.
+"""
+
+import copy
+import json
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from transformers.utils.chat_template_utils import render_jinja_template
+from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
+from vllm.tokenizers import get_tokenizer
+from vllm.tokenizers.hf import HfTokenizer
+from vllm.utils.async_utils import make_async
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from lorahost.adapters.prepared import PreparedAdapter
+from lorahost.adapters.sources.file_names import GENERATION, TEMPLATE, TOKENIZER
+from lorahost.adapters.text_files import read_chat_templates
+from lorahost.engine import patch_table
+from lorahost.engine.frontend.template_sandbox import TemplateSandbox
+from lorahost.engine.frontend.text_frontend import TextFrontend
+from lorahost.errors import AdapterRefused
+from lorahost.storage.interfaces import disk_errors
+
+# Its `render` is set in the threads that apply adapters' templates.
+_thread = threading.local()
+
+
+class _SharedEngine(AsyncLLM):
+    """A shallow copy of the engine's front end."""
+
+    def __init__(self, llm: AsyncLLM) -> None:
+        self.__dict__.update(vars(llm))
+
+    def __del__(self) -> None:
+        """Leaves the engine running, where AsyncLLM would shut it down."""
+
+
+def adapter_frontend(
+    base: TextFrontend, adapter: PreparedAdapter, sandbox: TemplateSandbox, scratch: Path
+) -> TextFrontend:
+    """The base's front end with the adapter's files laid over it. Blocks."""
+    has_own_tokenizer = bool(TOKENIZER & set(adapter.files))
+    if (has_own_tokenizer or TEMPLATE in adapter.files) and not isinstance(base.llm.renderer, HfRenderer):
+        raise AdapterRefused(
+            "The adapter has its own tokenizer or chat template, and vLLM renders this model's prompts with "
+            f"{type(base.llm.renderer).__name__}, which takes neither. Set option.tokenizer_mode=hf, or "
+            "remove those files from the adapter."
+        )
+    llm, options = _SharedEngine(base.llm), dict(base.openai_options)
+    base_folder = Path(llm.model_config.model)
+    if has_own_tokenizer:
+        _swap_tokenizer(llm, _load_tokenizer(adapter, base_folder, scratch))
+    else:
+        patch_table.LLM_RENDERER.apply_to(llm, copy.copy(llm.renderer))
+    patch_table.LLM_INPUT_PROCESSOR.apply_to(llm, copy.copy(llm.input_processor))
+    patch_table.INPUT_RENDERER.apply_to(llm.input_processor, llm.renderer)
+    if GENERATION in adapter.files:
+        patch_table.INPUT_STOP_TOKENS.apply_to(llm.input_processor, json.loads(adapter.read_file(GENERATION)))
+    template = sandbox.checked_template(adapter)
+    # An adapter with only a vocabulary of its own carries a copy of the base's template.
+    is_overridden = options["chat_template"] and template == read_chat_templates(base_folder).get("default")
+    if template and not is_overridden:
+        options["chat_template"] = template
+        _render_in_sandbox(llm, sandbox)
+    return replace(base, llm=llm, openai_options=options, has_own_tokenizer=has_own_tokenizer)
+
+
+def _swap_tokenizer(llm: _SharedEngine, tokenizer: HfTokenizer) -> None:
+    patch_table.LLM_RENDERER.apply_to(llm, HfRenderer(llm.vllm_config, tokenizer))
+    # A shallow copy, so requests are still entered in the tables where the engine's outputs look for them.
+    patch_table.LLM_OUTPUT_PROCESSOR.apply_to(llm, copy.copy(llm.output_processor))
+    patch_table.OUTPUT_TOKENIZER.apply_to(llm.output_processor, llm.renderer.tokenizer)
+
+
+def _load_tokenizer(adapter: PreparedAdapter, base_folder: Path, scratch: Path) -> HfTokenizer:
+    with disk_errors("The adapter's tokenizer"), tempfile.TemporaryDirectory(dir=scratch) as folder:
+        Path(folder, "config.json").write_bytes((base_folder / "config.json").read_bytes())
+        for name in TOKENIZER & set(adapter.files):
+            Path(folder, name).write_bytes(adapter.read_file(name))
+        try:
+            return cast(HfTokenizer, get_tokenizer(folder, tokenizer_mode="hf", truncation_side="left"))
+        except ValueError:
+            raise AdapterRefused("vLLM cannot load its tokenizer. Save it as tokenizer.json.") from None
+
+
+def _render_in_sandbox(llm: _SharedEngine, sandbox: TemplateSandbox) -> None:
+    """Gives this front end a thread of its own for chat templates, in which Jinja runs in the sandbox."""
+    patch_table.RENDER_JINJA.apply(_render_jinja_template)
+    own_thread = ThreadPoolExecutor(1, "template", setattr, (_thread, "render", sandbox.render))
+    patch_table.APPLY_CHAT_TEMPLATE.apply_to(
+        llm.renderer, make_async(safe_apply_chat_template, executor=own_thread)
+    )
+
+
+def _render_jinja_template(**arguments: object) -> object:
+    return getattr(_thread, "render", render_jinja_template)(**arguments)

@@ -1,0 +1,61 @@
+"""`interface.EngineSession` on vLLM."""
+
+from vllm.lora.request import LoRARequest
+from vllm.renderers import TokenizeParams
+from vllm.tokenizers import TokenizerLike
+
+from lorahost.engine.frontend.generation import VllmGeneration
+from lorahost.engine.frontend.openai_layer import VllmOpenAIRequest, parse_request
+from lorahost.engine.frontend.request_submitter import RequestLimits, RequestSubmitter
+from lorahost.engine.frontend.text_frontend import TextFrontend
+from lorahost.engine.frontend.vllm_errors import validation_errors
+from lorahost.engine.interface import GenerationParams, HostAdapterHandle
+from lorahost.text import Json
+
+
+class VllmSession:
+    """The base model or one adapter, with the tokenizer that goes with it, for the length of one call."""
+
+    def __init__(self, name: str, frontend: TextFrontend, adapter: HostAdapterHandle | None) -> None:
+        self._name, self._frontend = name, frontend
+        lora, vocab_size = None, frontend.base_vocab_size
+        if adapter:
+            prepared, vocab_size = adapter.prepared, adapter.prepared.summary.vocab_size
+            # This name keys vLLM's prefix cache, so no two versions or tenants share an entry.
+            lora = LoRARequest(f"{name}@{prepared.digest}", adapter.lora_id, str(prepared.path))
+        has_base_vocabulary = vocab_size == frontend.base_vocab_size and not frontend.has_own_tokenizer
+        limits = RequestLimits(frontend.max_input_tokens, vocab_size, has_base_vocabulary)
+        self._submitter = RequestSubmitter(frontend.llm, lora, limits)
+
+    @property
+    def tokenizer(self) -> TokenizerLike | None:
+        return self._frontend.llm.renderer.tokenizer
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._submitter.prompt_tokens
+
+    @property
+    def generated_tokens(self) -> int:
+        return self._submitter.generated_tokens
+
+    async def encode(self, text: str, keep_last: int | None) -> list[int]:
+        llm = self._frontend.llm
+        keep_last = keep_last and min(keep_last, self._frontend.max_input_tokens)
+        with validation_errors():
+            rules = TokenizeParams(
+                llm.model_config.max_model_len, truncate_prompt_tokens=keep_last, truncation_side="left"
+            )
+            (encoded,) = await llm.renderer.render_cmpl_async([{"prompt": text}], rules)
+        return list(encoded["prompt_token_ids"])
+
+    def generation(self, prompt: list[int], params: GenerationParams) -> VllmGeneration:
+        return VllmGeneration(self._submitter, self._frontend, prompt, params)
+
+    def parse_openai(self, body: Json, *, chat: bool) -> VllmOpenAIRequest:
+        return VllmOpenAIRequest(
+            parse_request(body, chat=chat), self._frontend.openai, self._submitter, self._name
+        )
+
+    async def close(self) -> None:
+        await self._submitter.close()

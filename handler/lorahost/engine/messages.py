@@ -1,0 +1,103 @@
+"""The messages that the server sends to every worker, each with the type of its reply.
+
+vLLM's RPC keeps no types, so a message travels as the name of its class and its JSON.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Generic, Literal, TypeVar, get_args
+
+from pydantic import TypeAdapter
+
+from lorahost.adapter_features import Feature
+from lorahost.engine.interface import AdapterCounts
+
+Reply = TypeVar("Reply")
+
+
+class Message(Generic[Reply]):
+    """A request to a worker, which answers between two steps and never waits."""
+
+    def dump(self) -> tuple[str, bytes]:
+        return type(self).__name__, _codec(type(self)).dump_json(self)
+
+    @staticmethod
+    def load(name: str, data: bytes) -> object:
+        kinds = {kind.__name__: kind for kind in Message.__subclasses__()}
+        return _codec(kinds[name]).validate_json(data)
+
+    def dump_reply(self, reply: Reply) -> bytes:
+        return _codec(self._reply_type()).dump_json(reply, warnings="error")
+
+    def load_reply(self, data: bytes) -> Reply:
+        return _codec(self._reply_type()).validate_json(data)
+
+    def _reply_type(self) -> type[Reply]:
+        (base,) = vars(type(self))["__orig_bases__"]
+        kind: type[Reply] = get_args(base)[0]
+        return kind
+
+
+def _codec(kind: type[Reply]) -> TypeAdapter[Reply]:
+    return _cached_type_adapter(kind)  # type: ignore[arg-type]
+
+
+_cached_type_adapter = cache(TypeAdapter)
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """What adapters can change on one rank."""
+
+    # For each module that can be adapted: its parts that cannot, with the reason.
+    refused_parts: dict[str, dict[str, str]]
+    reserved_bytes: dict[Feature, int]
+
+
+@dataclass(frozen=True)
+class ReadProgress:
+    """How far a worker is with reading an adapter."""
+
+    state: Literal["reading", "ready", "damaged", "out of memory", "failed"]
+    # Of the exception, in the state "failed".
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class GetVersion(Message[str | None]):
+    """Asks for lorahost's version. The reply is None if the plugin is missing, which vLLM only logs."""
+
+
+@dataclass(frozen=True)
+class DescribeLayers(Message[LayerReport]):
+    """Asks which of transformers' modules, given with their shapes, adapters can change."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class ReadAdapter(Message[ReadProgress]):
+    """Starts reading a prepared adapter into host memory. Sent again, it asks how far that is."""
+
+    lora_id: int
+    path: str
+
+
+@dataclass(frozen=True)
+class UnloadAdapter(Message[None]):
+    """Frees an adapter's host memory and its slots."""
+
+    lora_id: int
+
+
+@dataclass(frozen=True)
+class PinAdapters(Message[None]):
+    """Names, by LoRA id, the adapters that are the last to be evicted from each kind of slot."""
+
+    slots: frozenset[int]
+    vocabulary_slots: frozenset[int]
+
+
+@dataclass(frozen=True)
+class CountAdapters(Message[AdapterCounts]):
+    """Asks how many adapters are in device slots and in host memory."""

@@ -1,0 +1,219 @@
+"""Every member of vLLM, transformers and torch that lorahost replaces. docs/new-vllm.md is held to this.
+
+The replacements are beside the code that needs them: search for a row's name.
+"""
+
+from lorahost.engine.patch import Patch, Process
+
+ROWS: list[Patch] = []
+
+
+def _rows(process: Process, reason: str, owner: str, *names: str) -> list[Patch]:
+    """One row for each of these members of `owner`, which is `module:` or `module:Class.`."""
+    rows = [Patch(owner + name, process, reason) for name in names]
+    ROWS.extend(rows)
+    return rows
+
+
+def _row(process: Process, reason: str, target: str) -> Patch:
+    return _rows(process, reason, "", target)[0]
+
+
+def check_server_patches() -> None:
+    """Fails at start-up for the patches that only a request or an adapter would apply."""
+    for row in ROWS:
+        if row.process == "server":
+            row.check()
+
+
+# Configuration
+INSPECT_MODEL_CLASS = _row(
+    "server",
+    "A model's class is inspected in a new process, which imports everything again",
+    "vllm.model_executor.models.registry:_run_in_subprocess",
+)
+VOCAB_SIZE = _row(
+    "server",
+    "Adapters' added tokens must pass vLLM's checks of token ids",
+    "vllm.config.model_arch:ModelArchitectureConfig.vocab_size",
+)
+CPU_KV_CACHE_SIZE = _row(
+    "server",
+    "On a CPU the KV cache would take most of the machine",
+    "vllm.config.cache:CacheConfig.kv_cache_memory_bytes",
+)
+
+# Requests and replies
+LORA_INFO_GAUGE = _row(
+    "server",
+    "The gauge gets a new series for every combination of adapters that ever ran together",
+    "vllm.v1.metrics.loggers:PrometheusStatLogger.gauge_lora_info",
+)
+COLLECTOR_PUT = _row(
+    "server",
+    "A stream that falls behind is merged without bound, and formatting it stops the event loop",
+    "vllm.v1.engine.output_processor:RequestOutputCollector.put",
+)
+NEXT_ENGINE_OUTPUT = _row(
+    "server",
+    "Steps that are waiting are worked through without a pause, which stops the event loop",
+    "vllm.v1.engine.core_client:AsyncMPClient.get_output_async",
+)
+_LARGE_REPLY = "A reply with many log-probs is built in the event loop"
+COMPLETION_REPLY = _row(
+    "server",
+    _LARGE_REPLY,
+    "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion.request_output_to_completion_response",
+)
+CHAT_REPLY = _row(
+    "server",
+    _LARGE_REPLY,
+    "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat.chat_completion_full_generator",
+)
+_OWN_SERVING = "Each request gets a copy of the OpenAI layer that runs its adapter and replies under its name"
+SERVING_ENGINE, SERVING_MODELS = _rows(
+    "server",
+    _OWN_SERVING,
+    "vllm.entrypoints.generate.base.serving:GenerateBaseServing.",
+    "engine_client",
+    "models",
+)
+SERVED_NAMES = _row(
+    "server", _OWN_SERVING, "vllm.entrypoints.openai.models.serving:OpenAIServingModels.base_model_paths"
+)
+
+# An adapter's own tokenizer, stop tokens and chat template
+_OWN_TOKENIZER = (
+    "vLLM has one tokenizer and one set of stop tokens; an adapter with its own gets copies of these"
+)
+LLM_RENDERER, LLM_INPUT_PROCESSOR, LLM_OUTPUT_PROCESSOR = _rows(
+    "server",
+    _OWN_TOKENIZER,
+    "vllm.v1.engine.async_llm:AsyncLLM.",
+    "renderer",
+    "input_processor",
+    "output_processor",
+)
+INPUT_RENDERER, INPUT_STOP_TOKENS = _rows(
+    "server",
+    _OWN_TOKENIZER,
+    "vllm.v1.engine.input_processor:InputProcessor.",
+    "renderer",
+    "generation_config_fields",
+)
+OUTPUT_TOKENIZER = _row("server", _OWN_TOKENIZER, "vllm.v1.engine.output_processor:OutputProcessor.tokenizer")
+APPLY_CHAT_TEMPLATE = _row(
+    "server",
+    "An adapter's chat template would run in the thread that tokenises for everyone",
+    "vllm.renderers.hf:HfRenderer._apply_chat_template_async",
+)
+RENDER_JINJA = _row(
+    "server",
+    "Nothing limits the time or memory of an adapter's chat template",
+    "transformers.tokenization_utils_base:render_jinja_template",
+)
+
+# Adapters in the workers
+LOAD_LORA_MODEL = _row(
+    "engine",
+    "vLLM's manager reads adapters in the engine's loop, and has no DoRA or saved layers",
+    "vllm.v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model",
+)
+_PROMPT_LOGPROBS = "Prompt log-probs map one slot a request onto one row a token, which kills the engine"
+PROMPT_LOGPROBS_V1 = _row(
+    "engine", _PROMPT_LOGPROBS, "vllm.v1.worker.gpu_model_runner:GPUModelRunner._get_prompt_logprobs_dict"
+)
+PROMPT_LOGPROBS_V2 = _rows(
+    "engine",
+    _PROMPT_LOGPROBS,
+    "vllm.v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker.",
+    "compute_prompt_logprobs",
+    "compute_prompt_token_id_logprobs",
+)
+LINEAR_APPLY = _row(
+    "engine",
+    "DoRA, IA3 and biases scale and shift a layer's output by slot",
+    "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.apply",
+)
+_OWN_NORM = "An adapter may replace a norm's weight"
+RMS_NORM_FORWARD, GEMMA_NORM_FORWARD = _rows(
+    "engine", _OWN_NORM, "vllm.model_executor.layers.layernorm:", "RMSNorm.forward", "GemmaRMSNorm.forward"
+)
+LAYER_NORM_FORWARD = _row("engine", _OWN_NORM, "torch.nn:LayerNorm.forward")
+_OWN_TOKENS = "An adapter may add, remove or retrain tokens, or replace the embedding and the head"
+EMBEDDING_FORWARD = _row(
+    "engine",
+    _OWN_TOKENS,
+    "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding.forward",
+)
+HEAD_LOGITS, HEAD_FORWARD = _rows(
+    "engine",
+    _OWN_TOKENS,
+    "vllm.model_executor.layers.logits_processor:LogitsProcessor.",
+    "_get_logits",
+    "forward",
+)
+KV_CACHE_ZEROING = _row(
+    "engine",
+    "Attention masks by multiplying, so one request's NaN reaches the next user of its KV blocks",
+    "vllm.v1.kv_cache_interface:KVCacheConfig.needs_kv_cache_zeroing",
+)
+ALL_WEIGHTS = _row(
+    "engine",
+    "Unsharded weights stream from S3, with no copy on the disk",
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights",
+)
+
+# On a CPU only
+CPU_ZEROED_LAYERS = _row(
+    "engine",
+    "The CPU's runner does not zero the KV blocks of layers with a sliding window",
+    "vllm.v1.worker.cpu_model_runner:FullAttentionSpec",
+)
+CPU_EXPERTS_WITH_LORA = _row(
+    "engine",
+    "With LoRA on, experts move to Triton kernels, which a CPU does not have",
+    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.is_lora_enabled",
+)
+CPU_STACKED_MATRICES = _row(
+    "engine",
+    "The CPU's Punica wrapper copies padded matrices for each token, and gives base requests the last slot",
+    "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.lora_a_stacked",
+)
+CPU_GEMM = _row(
+    "engine",
+    "16-bit layers are slow on a CPU without AVX-512",
+    "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm",
+)
+CPU_4_BIT_PREPARE, CPU_4_BIT_APPLY = _rows(
+    "engine",
+    "Without AVX-512 the 4-bit kernel is missing, and the first request would kill the engine",
+    "vllm.model_executor.kernels.linear:CPUWNA16LinearKernel.",
+    "_process_gptq_weights_w4a16",
+    "apply_weights",
+)
+CPU_SAMPLE_TOKENS = _row(
+    "engine",
+    "A seeded request whose prompt takes several steps rewinds its generator, which only CUDA's can",
+    "vllm.v1.worker.cpu_worker:CPUWorker.sample_tokens",
+)
+_CPU_WARM_UP = "Eager mode skips the warm-up that makes a pipeline stage's input buffers"
+CPU_WARM_UP = _row("engine", _CPU_WARM_UP, "vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model")
+CPU_PIPELINE_BUFFERS = _row(
+    "engine", _CPU_WARM_UP, "vllm.v1.worker.cpu_model_runner:CPUModelRunner.intermediate_tensors"
+)
+
+# Sharding
+PROCESS_GROUPS = _rows(
+    "shard",
+    "One rank is built at a time, with stand-ins for its peers",
+    "vllm.distributed.parallel_state:",
+    "_WORLD",
+    "_TP",
+    "_ETP",
+    "_EP",
+    "_PP",
+    "_DP",
+    "_DCP",
+    "_PCP",
+)

@@ -1,0 +1,42 @@
+"""Which adapters a server starts with, and the limits that it judges all adapters by.
+
+`lorahost serve` and `lorahost check` both get their limits here, so that they give one verdict.
+"""
+
+import logging
+from collections.abc import Iterable
+
+from lorahost.adapters.limits import AdapterLimits, reserve, unsupported_by_settings
+from lorahost.adapters.prepared import Preparation
+from lorahost.adapters.sources.discovery import start_up_adapters
+from lorahost.checkpoint.layout import Layout
+from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.checkpoint.verify import serving_dtype
+from lorahost.engine.process_setup import on_cpu
+from lorahost.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def adapters_to_start_with(settings: Settings, model: ModelFiles) -> dict[str, str] | None:
+    """The source of each start-up adapter, by name. None where adapters are off."""
+    sources = start_up_adapters(settings, model.source)
+    if settings.enable_lora is False:
+        if sources:
+            log.warning("option.enable_lora=false, so the %d in adapters/ are not served.", len(sources))
+        return None
+    wanted = settings.adapter_store or settings.adapter_registry or settings.adapter_sources
+    return sources if settings.enable_lora or sources or wanted or settings.adapter_features else None
+
+
+def adapter_limits(
+    settings: Settings, model: ModelFiles, layout: Layout, at_start: Iterable[Preparation]
+) -> AdapterLimits:
+    """The limits as far as they are known without an engine. A running one may narrow them."""
+    return AdapterLimits(
+        layout,
+        reserve(settings, layout, (preparation.prepared for preparation in at_start)),
+        serving_dtype(settings, model),
+        settings.trust_adapter_code,
+        unsupported_by_settings(settings, layout, on_cpu=on_cpu()),
+    )

@@ -1,0 +1,59 @@
+"""The last step of start-up, inside the event loop: from a loaded engine to a service that takes requests."""
+
+import asyncio
+import logging
+import shutil
+from dataclasses import replace
+
+from lorahost.adapters.limits import AdapterLimits
+from lorahost.adapters.prepared import CODE_FILE
+from lorahost.errors import SettingsError
+from lorahost.preparer.process import PreparerConfig
+from lorahost.service.adapter_service import AdapterService, StartupAdapter
+from lorahost.service.formatters import Formatters, load_formatters
+from lorahost.service.metrics import Metrics
+from lorahost.service.service import Service
+from lorahost.startup.launch import LaunchedEngine
+from lorahost.storage.interfaces import disk_errors
+
+log = logging.getLogger(__name__)
+
+
+async def open_service(launched: LaunchedEngine) -> Service:
+    config, phases, metrics = launched.config, launched.phases, Metrics()
+    await launched.engine.open()
+    formatters = await _base_formatters(config)
+    adapters = await _open_adapters(launched, launched.limits, metrics) if launched.limits else None
+    await asyncio.to_thread(shutil.rmtree, config.scratch, ignore_errors=True)
+    phases.ended("service")
+    if launched.env.timing_file.exists():
+        phases.seconds["weights_within_engine"] = round(float(launched.env.timing_file.read_text()), 2)
+    log.info("Started in %.1f s.", phases.total, extra={"fields": phases.seconds})
+    return Service(config.settings, launched.engine, adapters, formatters, metrics)
+
+
+async def _base_formatters(config: PreparerConfig) -> Formatters:
+    """Loads the model.py in the server's own folder, or with trust_remote_code the model's."""
+    settings, formatters = config.settings, Formatters()
+    for folder in (config.staged, settings.folder):
+        if (folder / CODE_FILE).is_file() and (folder == settings.folder or settings.trust_remote_code):
+            with disk_errors(CODE_FILE):
+                formatters = await load_formatters((folder / CODE_FILE).read_bytes(), SettingsError)
+    return formatters
+
+
+async def _open_adapters(launched: LaunchedEngine, limits: AdapterLimits, metrics: Metrics) -> AdapterService:
+    engine, config = launched.engine, launched.config
+    unsupported, reserved_bytes = await engine.describe_layers(limits.layout)
+    for feature, size in sorted(reserved_bytes.items()):
+        log.info("Adapter feature %s reserves %.1f MiB on each device.", feature, size / 2**20)
+    # Only the engine knows which layers it can adapt, and whether its device has bfloat16.
+    limits = replace(limits, dtype=engine.dtype, unsupported=unsupported | limits.unsupported)
+    adapters = AdapterService(
+        engine, config.settings, limits, launched.preparer.prepare, config.work, metrics
+    )
+    sources, preparations = config.adapters or {}, launched.startup_result.preparations
+    await adapters.open(
+        {name: StartupAdapter(src, preparations[name].prepared) for name, src in sources.items()}
+    )
+    return adapters
