@@ -10,7 +10,7 @@ BENCHMARKS = {
     "throughput": "8 adapters in a batch of 16, beside stock vLLM and PEFT",
     "workloads": "popularity, ranks, long prompts and long outputs",
     "features": "the cost of DoRA and each other adapter feature",
-    "threads": "threads, binding and allocator on the CPU",
+    "threads": "threads and allocator on the CPU",
     "overhead": "the HTTP layer's own cost",
     "probes": "the slowest health probe while one caller asks for much",
     "loading": "2 GiB of weights from S3 and from disk, and peak memory",

@@ -1,4 +1,4 @@
-"""The headline traffic with other threads, binding and allocator than lorahost picks on a CPU."""
+"""The headline traffic with other threads or another allocator than lorahost picks on a CPU."""
 
 import os
 from contextlib import ExitStack
@@ -18,7 +18,6 @@ def run(report: Report) -> None:
         "The defaults": {},
         "The defaults again, which shows the noise": {},
         "One thread fewer, as vLLM's default": {"OMP_NUM_THREADS": str(max(1, cores - 1))},
-        "Threads never bound to cores": {"VLLM_CPU_OMP_THREADS_BIND": "nobind"},
         "Idle threads sleep at once": {"OMP_WAIT_POLICY": "passive"},
     }
     for title, name in (("tcmalloc", "tcmalloc_minimal"), ("jemalloc", "jemalloc")):

@@ -39,7 +39,7 @@ def break_(target):
 
 break_("lorahost.engine.frontend.request_submitter._check_output")
 break_("lorahost.engine.frontend.request_submitter.RequestSubmitter._check")
-break_("lorahost.engine.frontend.template_sandbox.TemplateSandbox.render")
+break_("lorahost.engine.frontend.template_sandbox.TemplateSandbox._idle_child")
 break_("lorahost.engine.worker.lora.adapted_linear.AdaptedLinear.pack")
 break_("lorahost.preparer.prepare._describe")
 """
@@ -103,9 +103,12 @@ def test_a_worker_that_really_lacks_memory_says_so(faulty, inject, tenants):
 def test_a_bug_around_a_chat_template(faulty, inject, tenants, tmp_path):
     (shutil.copytree(tenants["a"], tmp_path / "a") / "chat_template.jinja").write_text("Hi")
     faulty.register("talker", tmp_path / "a")
-    inject("render", "raise KeyError('bug-render')")
+    inject("_idle_child", "raise KeyError('bug-render')")
     path = "/v1/chat/completions"
     assert_logged_bug(faulty, faulty.post(path, BODIES[path] | {"model": "talker"}), "bug-render")
+    # The base's template now passes through our hook too, and its refusals are still the caller's.
+    refused = faulty.post(path, BODIES[path] | {"chat_template_kwargs": {"messages": 1}})
+    assert refused.status_code == 400, refused.text
 
 
 def test_an_exception_that_the_engine_survived_is_not_blamed_for_its_death(sharded, tenants, tmp_path):

@@ -171,13 +171,14 @@ def test_sharding_a_hub_model_brings_none_of_its_code(tenants, tmp_path):
     source = shutil.copytree(tenants.base, tmp_path / "source")
     (source / "model.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (source / "requirements.txt").write_text("something")
+    (source / "sitecustomize.py").write_text("")
     with Hub({"org/model": source}) as hub:
         variables = hub.variables(tmp_path / "cache") | {"HF_TOKEN": Hub.TOKEN}
         words = ["shard", "org/model", tmp_path / "model", "--tensor-parallel-degree=1"]
         output = lorahost(*words, variables=variables, cold=True).output
     with Server(tmp_path / "model"):
         assert not (tmp_path / "ran").exists()
-    assert not (tmp_path / "model/requirements.txt").exists()
+    assert not (tmp_path / "model/requirements.txt").exists() and not list(tmp_path.glob("model/*.py"))
     assert "model.py" in output and "--trust-remote-code" in output
 
 
@@ -188,6 +189,8 @@ def test_a_trusted_source_keeps_its_code_and_settings(tenants, tmp_path, prefix)
     folder = shard(upload(source, prefix), tmp_path / "model", 1, "--trust-remote-code")
     assert (folder / "model.py").read_text() == "theirs = True"
     assert load_settings(folder, variables={}).settings.trust_adapter_code
+    again = lorahost("shard", prefix, folder, "--tensor-parallel-degree=1", "--overwrite")
+    assert "model.py was there before" in again.output
 
 
 def test_only_the_users_own_folder_can_turn_code_on(tenants, tmp_path):

@@ -73,7 +73,7 @@ class Change:
         self._over: Snapshot | None = None
 
     def next_index(self, over: Snapshot, adapters: dict[str, Record | None], stored: dict[str, str]) -> Index:
-        """The index to write over `over`. `stored` is its content that needs no new upload."""
+        """The index that is to replace `over`. `stored` has the keys of its content that is intact."""
         self._over = over
         changes = (*over.state.changes, self._id)[-_REMEMBERED_CHANGES:]
         index = over.state.model_copy(update={"changes": changes, "adapters": adapters})

@@ -1,7 +1,7 @@
 """Fetches chunks into shared memory while the server is still importing vLLM.
 
 The memory is an anonymous file: a stop flag, a ready flag for each chunk, then a place for each chunk.
-The loader checks every checksum and falls back to the store, so no race here can corrupt a weight.
+The loader checks every checksum and falls back to the storage, so no race here can corrupt a weight.
 """
 
 import mmap

@@ -1,4 +1,4 @@
-"""Reads safetensors headers and single tensors from any store, without mapping the file."""
+"""Reads safetensors headers and single tensors from any storage, without mapping the file."""
 
 import math
 from dataclasses import dataclass

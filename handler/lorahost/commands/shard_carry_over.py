@@ -15,8 +15,10 @@ from lorahost.settings.vllm_options import option_kinds
 
 log = logging.getLogger(__name__)
 
-# DJL Serving installs the packages that the second lists.
+# The server runs model.py, and DJL Serving installs requirements.txt.
 CODE_FILES = (CODE_FILE, "requirements.txt")
+# What Python would import from the folder, if a host put that on its path.
+_MODULE_SUFFIXES = (".py", ".pyc", ".so")
 
 # Settings that describe the source, and would contradict the chunks.
 _OF_THE_SOURCE = {
@@ -35,13 +37,17 @@ _IF_TRUSTED = "Add --trust-remote-code if you trust the source."
 
 def may_hold_keys(path: str) -> bool:
     """Whether a file is hidden, like .env, or is serving.properties or an editor's copy of it."""
-    return any(weights.startswith(".") or FILE_NAME in weights.lower() for weights in path.split("/"))
+    return any(part.startswith(".") or FILE_NAME in part.lower() for part in path.split("/"))
+
+
+def is_code(name: str) -> bool:
+    return name.lower() in CODE_FILES or name.lower().endswith(_MODULE_SUFFIXES)
 
 
 def may_copy(name: str, *, is_trusted: bool) -> bool:
     """Whether a file beside the source's weights goes into the sharded model. Warns of code left out."""
-    if name.lower() in CODE_FILES and not is_trusted:
-        log.warning("The source's %s is left out, as it would run on the server. %s", name, _IF_TRUSTED)
+    if is_code(name) and not is_trusted:
+        log.warning("The source's %s is left out, as it could run on the server. %s", name, _IF_TRUSTED)
         return False
     return not may_hold_keys(name)
 

@@ -1,6 +1,7 @@
 """The folder or prefix that `lorahost shard` writes to."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from lorahost.adapters.sources.discovery import FOLDER
 from lorahost.checkpoint.manifest import MANIFEST, Manifest
 from lorahost.checkpoint.model_files import UNFINISHED, ModelFiles
-from lorahost.commands.shard_carry_over import CODE_FILES, carried_over, may_copy, may_hold_keys
+from lorahost.commands.shard_carry_over import CODE_FILES, carried_over, is_code, may_copy, may_hold_keys
 from lorahost.errors import StorageError
 from lorahost.settings import FAST_LOADER, Settings
 from lorahost.settings.loading import read_properties_file
@@ -16,6 +17,8 @@ from lorahost.settings.properties import FILE_NAME, MAX_BYTES, format_properties
 from lorahost.storage import Storage, open_storage
 from lorahost.storage.folder import FolderStorage
 from lorahost.storage.locations import is_within
+
+log = logging.getLogger(__name__)
 
 _CHUNK = re.compile(r"pp\d+-tp\d+/\d+\.chunk")
 _DEEPEST_ADAPTER_FILE = 5
@@ -47,12 +50,17 @@ class ShardWriter:
         """Writes all that goes beside the chunks, and then the manifest."""
         own_folder, source = FolderStorage(settings.folder), self._model.source
         is_trusted = settings.trust_remote_code or settings.model_id is None
-        for entry in self._model.small_files:
-            if may_copy(entry.name, is_trusted=is_trusted):
-                self.storage.upload(entry.name, staged / entry.name)
-        for name in CODE_FILES:
-            if own_folder.stat(name):
-                self.storage.upload(name, settings.folder / name)
+        names = (entry.name for entry in self._model.small_files)
+        files = {name: staged / name for name in names if may_copy(name, is_trusted=is_trusted)}
+        files |= {name: settings.folder / name for name in CODE_FILES if own_folder.stat(name)}
+        for name, path in files.items():
+            self.storage.upload(name, path)
+        for entry in self.storage.entries(0):
+            if is_code(entry.name) and entry.name not in files:
+                log.warning(
+                    "%s was there before, and stays. Remove it unless you trust it.",
+                    self.storage.describe(entry.name),
+                )
         self.storage.write("config.json", json.dumps(config, indent=2).encode())
 
         properties = carried_over(read_properties_file(settings.folder), is_trusted=True)

@@ -194,7 +194,7 @@ CPU_4_BIT_PREPARE, CPU_4_BIT_APPLY = _rows(
 )
 CPU_SAMPLE_TOKENS = _row(
     "engine",
-    "A seeded request whose prompt takes several steps rewinds its generator, which only CUDA's can",
+    "vLLM rewinds a seeded request's generator within a long prompt, which only CUDA's generators allow",
     "vllm.v1.worker.cpu_worker:CPUWorker.sample_tokens",
 )
 _CPU_WARM_UP = "Eager mode skips the warm-up that makes a pipeline stage's input buffers"

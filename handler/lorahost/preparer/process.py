@@ -26,6 +26,7 @@ from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint, open_base
 from lorahost.preparer.prepare import prepare_adapter, prepare_fetched
 from lorahost.processes.fork_server import Ready
 from lorahost.processes.imports import gc_paused, hide_broken_packages
+from lorahost.processes.lifetime import die_with_parent
 from lorahost.settings import Settings
 
 _NICENESS = 10
@@ -76,6 +77,10 @@ class PrepareJob(NamedTuple):
 
 
 def set_up_preparer(config: PreparerConfig) -> Ready[StartupResult]:
+    if not config.is_staged:
+        # A replacement is started from a thread that may end, which would kill it too. It writes nothing
+        # while it sets up, and ends when it finds the server gone.
+        die_with_parent()
     configure_logging(config.settings.log_format)
     hide_broken_packages()
     base, preparations = _stage_and_prepare(config)

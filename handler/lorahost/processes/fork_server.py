@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
@@ -45,7 +45,7 @@ class ForkServer(Generic[Result]):
         """`set_up` must be picklable. It runs in a new fork server whenever one is needed and none lives."""
         self._purpose, self._set_up = purpose, set_up
         self._process: psutil.Process | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def start(self, set_up: Callable[[], Ready[Result]], *, fork: bool) -> None:
         """Starts the process without waiting for it. `fork` is quicker, but needs a threadless caller."""
@@ -75,9 +75,8 @@ class ForkServer(Generic[Result]):
     def new_child(self) -> Connection:
         """A connection to a new child. A child that is waiting for a job ends when this is closed."""
         with self._lock:
-            # A fork server that is ready never writes again, so a readable pipe means that it died.
-            if self._process is None or self._pipe.poll():
-                self.close()
+            self.check()
+            if self._process is None:
                 self.start(self._set_up, fork=False)
                 self.wait_until_ready()
             ours, theirs = Pipe()
@@ -85,6 +84,17 @@ class ForkServer(Generic[Result]):
             with theirs, suppress(ConnectionError):
                 send_handle(self._pipe, theirs.fileno(), 0)
         return ours
+
+    def check(self) -> None:
+        """Notices if the fork server has ended, and raises its failure if it sent one.
+
+        Call it when a child's connection closes early, as the child may never have been forked.
+        """
+        with self._lock:
+            # Once ready, a fork server writes only as it fails. So a readable pipe means that it has ended.
+            if self._process and self._pipe.poll():
+                with closing(self), suppress(EOFError, ConnectionError):
+                    receive(self._pipe)
 
     def close(self) -> None:
         """Kills the fork server, and with it its children."""
@@ -106,43 +116,44 @@ def receive(connection: Connection) -> Result:  # type: ignore[type-var]
 
 def run_from_stdin() -> None:
     """The whole program of a fork server that was started as a new interpreter."""
-    server = Connection(sys.stdin.fileno())
-    _run_fork_server(server, server.recv())
+    to_server = Connection(sys.stdin.fileno())
+    _run_fork_server(to_server, to_server.recv())
 
 
-def _run_fork_server(server: Connection, set_up: Callable[[], Ready[Result]]) -> None:
+def _run_fork_server(to_server: Connection, set_up: Callable[[], Ready[Result]]) -> None:
     """Forks a child for each connection that the server sends, until the server ends. Never returns."""
-    with _report_failure_and_exit(server):
+    with _report_failure_and_exit(to_server):
         ready = set_up()
-        server.send(ready.result)
+        to_server.send(ready.result)
         if ready.serve is None:
             return
         ready.warm_up()
         # The kernel then reaps the children.
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while True:
-            with Connection(recv_handle(server)) as connection:
-                if os.fork() == 0:
-                    with _report_failure_and_exit(connection):
-                        server.close()
-                        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                        die_with_parent()
-                        ready.serve(connection)
+            connection = Connection(recv_handle(to_server))
+            if os.fork() == 0:
+                with _report_failure_and_exit(connection):
+                    to_server.close()
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    die_with_parent()
+                    ready.serve(connection)
+            connection.close()
 
 
 @contextmanager
-def _report_failure_and_exit(server: Connection) -> Iterator[None]:
+def _report_failure_and_exit(to_server: Connection) -> Iterator[None]:
     """The error boundary of a whole process: the server gets the failure, and renders or logs it."""
     try:
         yield
     except LorahostError as error:
-        server.send(error)
+        to_server.send(error)
     except MemoryError:
         # No bug. The server sees the connection close, as when the kernel kills a process for its memory.
         pass
     except Exception:  # noqa: BLE001
         # If the failure is that the server has closed its end, this fails too, and nobody needs to know.
-        server.send(ChildFailed(traceback.format_exc()))
+        to_server.send(ChildFailed(traceback.format_exc()))
     finally:
         # A fork must never return into the code that it was forked from.
         os._exit(0)

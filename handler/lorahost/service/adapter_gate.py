@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 
 class AdapterGate:
-    """A limit on how many distinct adapters, the keys, are in use at once.
+    """A limit on how many distinct adapters are in use at once. Each is known by a key.
 
     Keys wait in order of arrival. For each waiting key, one key in use stops taking new requests, so that
     its place drains.

@@ -19,7 +19,7 @@ def read_settings(
     tgi_flags: Sequence[str] = (),
     options: Mapping[str, str] | None = None,
 ) -> Settings:
-    """Also sets up logging, as they ask for it."""
+    """Reads the settings, and sets up logging in their `log_format`."""
     loaded = load_settings(
         folder,
         flags=flags,

@@ -21,21 +21,22 @@ class PreparerClient:
         self._running = asyncio.Semaphore(_AT_ONCE)
         # A preparer that replaces a killed one has no start-up work left.
         on_restart = replace(config, adapters={}, is_staged=True)
-        self._server = ForkServer("reads adapters", partial(set_up_preparer, on_restart))
-        self._server.start(partial(set_up_preparer, config), fork=fork)
+        self._fork_server = ForkServer("reads adapters", partial(set_up_preparer, on_restart))
+        self._fork_server.start(partial(set_up_preparer, config), fork=fork)
 
     def startup_result(self) -> StartupResult:
         """Blocks until the model is staged and the start-up adapters are prepared."""
-        return self._server.wait_until_ready()
+        return self._fork_server.wait_until_ready()
 
     async def prepare(self, src: str, label: str, scratch: Path) -> Preparation:
         async with self._running:
-            with await asyncio.to_thread(self._server.new_child) as child:
+            with await asyncio.to_thread(self._fork_server.new_child) as child:
                 try:
                     child.send(PrepareJob(src, label, scratch))
                     await _until_readable(child)
                     preparation: Preparation = await asyncio.to_thread(receive, child)
                 except (EOFError, OSError):
+                    await asyncio.to_thread(self._fork_server.check)
                     raise AdapterRefused(
                         f"{label} could not be read: memory ran out, or option.model_loading_timeout passed. "
                         "Try it with `lorahost check`."
@@ -43,7 +44,7 @@ class PreparerClient:
         return preparation
 
     def close(self) -> None:
-        self._server.close()
+        self._fork_server.close()
 
 
 async def _until_readable(connection: Connection) -> None:

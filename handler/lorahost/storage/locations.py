@@ -67,6 +67,6 @@ def open_source(location: str, revision: str | None = None) -> Source:
 
 
 def open_parent(location: str) -> tuple[Storage, str]:
-    """The store that holds a file, and the file's name."""
+    """The storage that holds a file, and the file's name."""
     parent, _, name = normalise(location).rpartition("/")
     return open_storage(parent or "/", location.rpartition("/")[0] or "."), name

@@ -20,7 +20,7 @@ class TemplateSandbox:
     """The child processes that compile and render tenants' chat templates. Its calls block, in any thread."""
 
     def __init__(self) -> None:
-        self._server = ForkServer("renders chat templates", set_up_renderer)
+        self._fork_server = ForkServer("renders chat templates", set_up_renderer)
         # When this is full, the oldest connection is dropped and so closed, which ends its child.
         self._idle: deque[Connection] = deque(maxlen=_KEPT_IDLE)
 
@@ -41,15 +41,16 @@ class TemplateSandbox:
         return self._run(RenderJob(RENDER_SECONDS, arguments))
 
     def close(self) -> None:
-        self._server.close()
+        self._fork_server.close()
 
     def _run(self, job: RenderJob) -> Rendered:
-        child = self._idle_child() or self._server.new_child()
+        child = self._idle_child() or self._fork_server.new_child()
         try:
             child.send(job)
             reply: Rendered | str = receive(child)
         except (EOFError, ConnectionError):
             child.close()
+            self._fork_server.check()
             raise TemplateError(
                 f"The chat template ran for over {job.cpu_seconds} s. Mend its loops."
             ) from None

@@ -11,6 +11,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import GenerationError, GracefulHTTPError, VLLMClientError
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from lorahost.engine.frontend import template_sandbox
 from lorahost.errors import (
     EngineError,
     GenerationFailed,
@@ -39,9 +40,8 @@ def engine_errors() -> Iterator[None]:
         raise GenerationFailed(COULD_NOT_FINISH) from None
     except VLLMClientError as error:
         # vLLM blames the request for whatever fails under a chat template, and our sandbox runs there.
-        cause = error.__cause__
-        if cause and not isinstance(cause, TemplateError) and "lorahost" in _packages(cause):
-            raise cause from None
+        if error.__cause__ and _is_bug_of_the_sandbox(error.__cause__):
+            raise error.__cause__ from None
         raise _refusal(error) from None
 
 
@@ -51,7 +51,7 @@ def validation_errors(*also: type[Exception]) -> Iterator[None]:
 
     `also` names further classes, for a call that runs nothing but checks of the caller's values.
     """
-    refusals = (ValueError, OverflowError, TemplateError, *also)
+    refusals: tuple[type[Exception], ...] = (ValueError, OverflowError, TemplateError, *also)
     try:
         with engine_errors():
             yield
@@ -62,16 +62,19 @@ def validation_errors(*also: type[Exception]) -> Iterator[None]:
 
 
 def _raised_by_a_check(error: Exception) -> bool:
-    """Whether the exception comes from inside vLLM or one of its schemas, with none of our code below."""
-    below = list(dropwhile(lambda package: package in ("lorahost", "contextlib"), _packages(error)))
-    return bool(below) and below[0] in ("vllm", "pydantic") and "lorahost" not in below
+    """Whether we called vLLM or a schema, with no lorahost frame between that call and the raise."""
+    packages = (module.partition(".")[0] for module in _modules(error))
+    called = list(dropwhile(lambda package: package in ("lorahost", "contextlib"), packages))
+    return bool(called) and called[0] in ("vllm", "pydantic") and "lorahost" not in called
 
 
-def _packages(error: BaseException) -> list[str]:
-    """The top-level package of each frame that the exception passed through, the outermost first."""
-    return [
-        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)
-    ]
+def _is_bug_of_the_sandbox(error: BaseException) -> bool:
+    return template_sandbox.__name__ in _modules(error) and not isinstance(error, TemplateError)
+
+
+def _modules(error: BaseException) -> list[str]:
+    """The module of each frame that the exception passed through, the outermost first."""
+    return [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
 
 
 def _refusal(error: Exception) -> InvalidRequest:

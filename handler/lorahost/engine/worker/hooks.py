@@ -48,7 +48,7 @@ def _load_lora_model(
 
 
 def patch_prompt_logprobs_mapping(runner: LoRAModelRunnerMixin, context: LoRAContext, *, is_v2: bool) -> None:
-    """Makes the head use each token's slot while it scores a prompt, where vLLM has one a request."""
+    """Gives the head a slot for each token while it scores a prompt. vLLM maps one for each request."""
 
     def with_token_slots(method: Callable[..., object], hidden_states_at: int) -> Callable[..., object]:
         @wraps(method)

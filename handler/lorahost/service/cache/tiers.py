@@ -71,7 +71,7 @@ class TieredCache:
         self._drop_if_unclaimed(claim.digest)
 
     def pin(self, digests: Sequence[str]) -> None:
-        """Keeps these digests, and no others, in every tier."""
+        """Replaces the set of pinned digests, which no tier evicts."""
         if list(digests) != list(self._pinned):
             self._pinned = digests
             self._host_gate.pin(digests)
@@ -80,7 +80,12 @@ class TieredCache:
 
     def pinned_with_vocabulary(self) -> list[str]:
         """The pinned digests that have a whole embedding or head, and so need a vocabulary slot too."""
-        entries = filter(None, map(self.disk.get, self._pinned))
+        in_host = self._handles()
+        files = (
+            in_host[digest].prepared if digest in in_host else self.disk.get(digest)
+            for digest in self._pinned
+        )
+        entries = filter(None, files)
         return [entry.digest for entry in entries if Feature.VOCABULARY in entry.summary.features]
 
     @contextmanager
@@ -176,12 +181,17 @@ class TieredCache:
     async def _unload(self, loading: asyncio.Task[LoadedAdapter]) -> None:
         await self._engine.unload((await loading).handle)
 
+    def _handles(self) -> dict[str, HostAdapterHandle]:
+        """The pinned adapters that have finished loading into host memory."""
+        loads = ((digest, self._host.get(digest)) for digest in self._pinned)
+        return {digest: load.result().handle for digest, load in loads if load and load.done()}
+
     async def _send_pins(self) -> None:
         """Tells the engine which loaded adapters are pinned."""
         # As with ordinary slots, one vocabulary slot stays free, or other adapters would wait for ever.
         with_vocabulary = self.pinned_with_vocabulary()[: self._vocabulary_slots - 1]
         self._vocabulary_gate.pin(with_vocabulary)
-        loaded = {digest: load.result().handle for digest, load in self._host.items() if load.done()}
+        loaded = self._handles()
         await self._engine.pin(
             [loaded[digest] for digest in self._pinned if digest in loaded],
             [loaded[digest] for digest in with_vocabulary if digest in loaded],

@@ -110,7 +110,7 @@ class Catalog:
                     if self._was_stored(change, name, record):
                         return record
                     before, record = self._snapshot, edit(self.records.get(name))
-                    stored = self._sound_contents()
+                    stored = self._intact_contents(change)
                     versions = record.versions if record else []
                     missing = [
                         v for v in versions if v.digest not in stored and v.digest not in change.uploaded
@@ -141,11 +141,12 @@ class Catalog:
             )
         return outcome != "not stored"
 
-    def _sound_contents(self) -> dict[str, str]:
+    def _intact_contents(self, change: Change) -> dict[str, str]:
         """The registry's content by digest, without the damaged copies that this server can replace."""
         contents = dict(self._snapshot.state.contents)
-        for digest in filter(self._tiers.has, self._damaged):
-            contents.pop(digest, None)
+        for digest in self._damaged:
+            if digest in change.uploaded or self._tiers.has(digest):
+                contents.pop(digest, None)
         return contents
 
     async def _upload(self, registry: Registry, name: str, version: Version) -> str:

@@ -122,13 +122,13 @@ class AdaptedHead:
     """The language-model head, with LoRA, replaced rows or matrix, and each adapter's own vocabulary size."""
 
     def __init__(
-        self, processor: LogitsProcessor, weights: VocabParallelEmbedding, context: LoRAContext
+        self, processor: LogitsProcessor, module: VocabParallelEmbedding, context: LoRAContext
     ) -> None:
         self._context = context
-        size, hidden = context.slot_config.vocab_size, weights.embedding_dim
+        size, hidden = context.slot_config.vocab_size, module.embedding_dim
         self.shapes: list[tuple[int, ...]] = [(size, hidden)]
         self.refused: dict[str, str] = {}
-        if getattr(weights, "bias", None) is not None:
+        if getattr(module, "bias", None) is not None:
             self.refused = dict.fromkeys(("rows", "weight"), "rows of a head with a bias cannot be replaced")
         self._replacements = _Replacements(context, hidden)
         self._pool: LoRAPool | None = None
@@ -144,7 +144,7 @@ class AdaptedHead:
             self.refused["a"] = f"vLLM's kernels take no head of over {_LARGEST_GPU_VOCABULARY:,} tokens"
         else:
             # A tied model has the embedding here, which serves as well.
-            head = cast(ParallelLMHead, weights)
+            head = cast(ParallelLMHead, module)
             self._layer = from_layer_logits_processor(processor, head, context.slots, context.lora_config)
             self._layer.set_mapping(context.punica)
         self._base_logits = (self._layer or processor)._get_logits

@@ -42,7 +42,7 @@ class AdaptedLinear:
     def __init__(self, layer: BaseLinearLayerWithLoRA, context: LoRAContext) -> None:
         self._layer, self._base, self._context = layer, layer.base_layer, context
         self._sizes = list(layer.output_slices)
-        self._by_rows = isinstance(self._base, RowParallelLinear)
+        self._is_row_parallel = isinstance(self._base, RowParallelLinear)
         self.shapes: list[tuple[int, ...]] = [(size, self._base.input_size) for size in self._full_sizes()]
         self.refused: dict[str, str] = {}
         if len(self._sizes) > 1:
@@ -135,7 +135,7 @@ class AdaptedLinear:
                 shift[rows] += own["bias"]
         vectors["output_gain"] = gain
         # The ranks' outputs are summed, so only one of them adds it.
-        if not (self._by_rows and self._layer.tp_rank):
+        if not (self._is_row_parallel and self._layer.tp_rank):
             vectors["shift"] = shift
         return {name: vector.to("cpu", self._context.dtype) for name, vector in vectors.items()}
 
@@ -145,7 +145,7 @@ class AdaptedLinear:
         if "a" in own:
             a, b = own["a"], own["b"]
             squares += (b * (2 * self._through_base(a)[:, rows].T + b @ (a @ a.T))).sum(1)
-        if self._by_rows and self._layer.tp_size > 1:
+        if self._is_row_parallel and self._layer.tp_size > 1:
             squares = tensor_model_parallel_all_reduce(squares)
         return squares.clamp_min(1e-24).sqrt()
 

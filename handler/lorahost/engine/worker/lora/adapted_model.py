@@ -95,6 +95,6 @@ class AdaptedModel:
             self._adapted[id(embedding)] = AdaptedEmbedding(embedding, self._context)
         modules = list(self._model.modules())
         processors = [module for module in modules if type(module) is LogitsProcessor]
-        weights = next((module for module in modules if isinstance(module, ParallelLMHead)), embedding)
-        if len(processors) == 1 and isinstance(weights, VocabParallelEmbedding):
-            self.head = AdaptedHead(processors[0], weights, self._context)
+        head_module = next((module for module in modules if isinstance(module, ParallelLMHead)), embedding)
+        if len(processors) == 1 and isinstance(head_module, VocabParallelEmbedding):
+            self.head = AdaptedHead(processors[0], head_module, self._context)
