@@ -33,7 +33,7 @@ class Deployment:
         return self.run(self.folder, *required, "--instance-type", "ml.g4dn.xlarge", *more)
 
     def files(self, prefix=None):
-        return {entry.name for entry in s3.S3Store(prefix or self.bucket).entries(20)}
+        return {entry.name for entry in s3.S3Storage(prefix or self.bucket).entries(20)}
 
     def resources(self):
         kinds = {

@@ -11,7 +11,7 @@ from lorahost.settings import load_settings
 from lorahost.storage import open_storage
 from tests.deploy import folders
 from tests.deploy.conftest import IMAGE, ROLE
-from tests.test_templates import TEMPLATES
+from tests.test_serving_templates import TEMPLATES
 
 SMALL_FILES = {"config.json", "tokenizer.json", "serving.properties"}
 CREATION = ["CreateModel", "CreateEndpointConfig", "CreateEndpoint", "CreateInferenceComponent"]

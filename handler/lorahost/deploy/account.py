@@ -62,7 +62,7 @@ def connect() -> Connection:
         if not session.region_name:
             raise DeployError("No AWS region is set. Set AWS_DEFAULT_REGION, or one in your AWS profile.")
         clients = {
-            "sagemaker": resources.BaseCheckpoint.get_sagemaker_client(session, session.region_name),
+            "sagemaker": resources.Base.get_sagemaker_client(session, session.region_name),
             "autoscaling": session.client("application-autoscaling"),
             "logs": session.client("logs"),
         }

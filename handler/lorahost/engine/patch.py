@@ -3,9 +3,9 @@
 A plain assignment to a name that has moved would succeed and do nothing. `patch_table` has every patch.
 """
 
-import dis
 import importlib
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -67,13 +67,13 @@ class Patch:
 
 
 def _instances_have(kind: type, name: str) -> bool:
-    """Whether the class declares that attribute, or one of its methods assigns to it."""
-    for base in kind.__mro__:
-        if name in inspect.get_annotations(base):
-            return True
-        for method in filter(inspect.isfunction, vars(base).values()):
-            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-            steps = dis.get_instructions(code) if name in code.co_names else ()
-            if any(step.opname == "STORE_ATTR" and step.argval == name for step in steps):
-                return True
-    return False
+    """Whether the class declares that attribute, or one of its methods assigns to `self.<name>`."""
+    is_declared = any(name in inspect.get_annotations(base) for base in kind.__mro__)
+    return is_declared or any(_assigns(base, name) for base in kind.__mro__)
+
+
+def _assigns(kind: type, name: str) -> bool:
+    methods = (inspect.unwrap(member) for member in vars(kind).values() if inspect.isfunction(member))
+    # Reading source is slow, so only of the methods that mention the name.
+    sources = (inspect.getsource(one) for one in methods if name in one.__code__.co_names)
+    return any(re.search(rf"\bself\.{name}\s*(:[^=\n]+)?=(?!=)", source) for source in sources)
