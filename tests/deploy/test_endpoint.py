@@ -171,7 +171,7 @@ def test_a_failed_endpoint_is_made_anew(aws, site):
 
 def test_a_run_that_gave_up_waiting_is_taken_up_by_the_next(aws, site, monkeypatch):
     with monkeypatch.context() as impatient, pytest.raises(DeployError, match="still Creating"):
-        impatient.setattr(account, "PATIENCE_SECONDS", 0)
+        impatient.setattr(account, "MAX_WAIT_SECONDS", 0)
         site.deploy()
     aws.pending[site.base] = (3, {})
     site.deploy("--env", "OPTION_MAX_LORAS=8")

@@ -103,7 +103,8 @@ def test_a_caller_who_times_out_or_stops_reading(folder, tenants):
 
 
 def test_sigterm_fails_ping_finishes_requests_and_exits_cleanly(folder, tenants):
-    with Server(tenants.beside(folder, "a"), cold=True) as server:
+    # On a busy machine, threads that spin would not finish the short stream before the server stops.
+    with Server(tenants.beside(folder, "a"), cold=True, variables={"OMP_WAIT_POLICY": "passive"}) as server:
         children = server.children()
         (_, short), (_, endless) = server.stream("a", 600), server.stream("a", ENDLESS)
         os.kill(server.pid, signal.SIGTERM)

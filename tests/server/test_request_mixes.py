@@ -102,7 +102,7 @@ CHAT = OPENAI | {
     "continue_final_message": SWITCH,
     "documents": [[{"title": "t", "text": "x"}]],
     "chat_template": ["{{ 1 }}"],
-    "chat_template_kwargs": [{"a": 1}, {"tokenize": True}, {"messages": 1}],
+    "chat_template_kwargs": [{"a": 1}, {"tokenize": True}, {"messages": 1}, {"conversation": 1}],
     "media_io_kwargs": [{"image": {"a": 1}}],
     "mm_processor_kwargs": [{"a": 1}],
     "return_prompt_text": SWITCH,
@@ -169,6 +169,11 @@ def test_a_seed_gives_the_same_tokens_however_the_prompt_is_split(adapter, serve
     assert [sample(chunking, seed) for seed in seeds] == in_one_step
     # Side by side they share each step's tokens, so every prompt is cut at other places.
     assert together(lambda seed: sample(chunking, seed), seeds) == in_one_step
+
+
+def test_a_message_that_fails_inside_vllm_is_still_the_callers_fault(chunking):
+    messages = [{"role": "tool", "content": [{"type": "text", "text": 1}]}]
+    assert chunking.post("/v1/chat/completions", {"messages": messages}).status_code == 400
 
 
 def test_no_mix_of_parameters_is_a_server_error(chunking, tenants):

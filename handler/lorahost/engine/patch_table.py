@@ -70,6 +70,11 @@ CHAT_REPLY = _row(
     _LARGE_REPLY,
     "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat.chat_completion_full_generator",
 )
+CHAT_RENDERING = _row(
+    "server",
+    "Rendering a chat fails with a plain TypeError on some bad messages, which elsewhere means a bug",
+    "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat.render_chat_request",
+)
 _OWN_SERVING = "Each request gets a copy of the OpenAI layer that runs its adapter and replies under its name"
 SERVING_ENGINE, SERVING_MODELS = _rows(
     "server",

@@ -16,7 +16,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from lorahost.engine import patch_table
-from lorahost.engine.frontend.large_replies import ChatServing, CompletionServing, LargeReply
+from lorahost.engine.frontend.openai_serving import ChatServing, CompletionServing, LargeReply
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
 from lorahost.errors import GenerationFailed, InvalidRequest

@@ -1,4 +1,4 @@
-"""vLLM's OpenAI classes, changed to build a reply with many log-probs outside the event loop."""
+"""Subclasses of vLLM's OpenAI classes. They build a reply with many log-probs outside the event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -14,6 +14,7 @@ from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.outputs import RequestOutput
 
 from lorahost.engine import patch_table
+from lorahost.engine.frontend.vllm_errors import validation_errors
 from lorahost.text import Json
 
 _FEW_SCORED_TOKENS = 256
@@ -50,6 +51,11 @@ class CompletionServing(OpenAIServingCompletion):
 
 class ChatServing(OpenAIServingChat):
     """vLLM's chat completions, which may answer with a `LargeReply`."""
+
+    @patch_table.CHAT_RENDERING.overrides
+    async def render_chat_request(self, request: ChatCompletionRequest) -> Any:
+        with validation_errors(TypeError):
+            return await super().render_chat_request(request)
 
     @patch_table.CHAT_REPLY.overrides
     async def chat_completion_full_generator(  # type: ignore[override]
