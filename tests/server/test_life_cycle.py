@@ -7,6 +7,7 @@ import shutil
 import signal
 import tarfile
 
+import psutil
 import pytest
 
 from tests.server.conftest import assert_close
@@ -268,7 +269,7 @@ def test_the_adapters_command(server, tenants, prefix):
 
 def test_registering_goes_on_after_the_helper_was_killed(folder, tenants):
     with Server(folder, enable_lora=True) as server:
-        (helper,) = [child for child in server.children() if child.nice() > 0]
+        (helper,) = [child for child, nice in server.on_each_child(psutil.Process.nice).items() if nice > 0]
         helper.send_signal(signal.SIGKILL)
         until(lambda: helper.status() == "zombie")
         server.register("a", tenants["a"])

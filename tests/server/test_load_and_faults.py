@@ -120,7 +120,7 @@ def test_when_the_engine_dies_streams_end_with_an_error(folder, tenants):
         children, (_, lines) = server.children(), server.stream("a", ENDLESS)
         body = {"prompt": "x", "max_tokens": ENDLESS, "ignore_eos": True, "stream": True}
         events = server.post("/v1/completions", body, stream=True)
-        max(children, key=psutil.Process.num_threads).kill()
+        server.engine_core().kill()
         assert list(lines)[-1]["details"]["finish_reason"] == "error"
         assert "engine has stopped" in events.text.strip().splitlines()[-1]
         assert server.wait() == 1 and "The engine stopped" in server.last_line and have_ended(children)
@@ -165,8 +165,9 @@ def test_failing_storage_fails_one_call_and_leaves_nothing_behind(sharded, tenan
         server.unregister("stalled-once")
 
         # To a writer, a limit on the size of files is a disk that fills up.
-        for process in (psutil.Process(server.pid), *server.children()):
-            process.rlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+        limit = resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY)
+        psutil.Process(server.pid).rlimit(*limit)
+        server.on_each_child(lambda child: child.rlimit(*limit))
         assert "File too large" in server.register("b", src, status=503).text
         assert (
             "File too large"

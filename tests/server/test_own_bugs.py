@@ -2,7 +2,6 @@
 
 import shutil
 
-import psutil
 import pytest
 
 from tests.support.server import Server, until
@@ -120,5 +119,5 @@ def test_an_exception_that_the_engine_survived_is_not_blamed_for_its_death(shard
     ) as server:
         server.register("a", tenants["a"])
         until(lambda: "harmless" in server.output)
-        max(server.children(), key=psutil.Process.num_threads).kill()
+        server.engine_core().kill()
         assert server.wait() == 1 and server.last_line.endswith("The engine stopped: its process ended")

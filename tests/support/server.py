@@ -7,6 +7,7 @@ import socket
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import boto3
@@ -105,7 +106,20 @@ class Server(Command):
         return self.last_line
 
     def children(self):
+        """All its descendants. One that prepared an adapter may end at any moment after its reply."""
         return psutil.Process(self.pid).children(recursive=True)
+
+    def on_each_child(self, action):
+        """{child: action(child)} for the descendants that live long enough."""
+        results = {}
+        for child in self.children():
+            with suppress(psutil.NoSuchProcess):
+                results[child] = action(child)
+        return results
+
+    def engine_core(self):
+        threads = self.on_each_child(psutil.Process.num_threads)
+        return max(threads, key=threads.get)
 
     def call(self, method, path, body=None, **options):
         return requests.request(method, self.url + path, json=body, **{"timeout": 120} | options)
