@@ -30,7 +30,7 @@ FEATURES = {
     Feature.DORA: FeatureSpec((("magnitude", 1),), "is a DoRA"),
     Feature.IA3: FeatureSpec((("input_scale", 1), ("output_scale", 1)), "is an IA3"),
     Feature.BIAS: FeatureSpec((("bias", 1),), "changes biases"),
-    Feature.NORMS: FeatureSpec((("weight", 1),), "replaces norms"),
+    Feature.NORMS: FeatureSpec((("weight", 1), ("norm_bias", 1)), "replaces norms"),
     Feature.TOKENS: FeatureSpec((("rows", 2),), "adds, removes or retrains tokens"),
     Feature.VOCABULARY: FeatureSpec(
         (("weight", 2),), "replaces the whole embedding or head", (Feature.TOKENS,)

@@ -99,21 +99,26 @@ def reserve(settings: Settings, layout: Layout, at_start: Iterable[PreparedAdapt
     return Reservation(engine_rank(rank), features, rows if Feature.TOKENS in features else 0)
 
 
-def unsupported_by_settings(settings: Settings, layout: Layout, *, on_cpu: bool) -> dict[str, str]:
-    """The entries of `AdapterLimits.unsupported` that are known without an engine."""
-    unsupported = {}
-    targets = set(settings.lora_target_modules or ())
+def is_targeted(module: str, target_modules: Iterable[str] | None) -> bool:
+    """Whether option.lora_target_modules lets adapters change this linear layer, or these experts."""
+    targets = set(target_modules or ())
     # vLLM keeps these in one layer, so naming one of them turns all on.
     for fused, members in FUSED.items():
         if targets & {fused, *members}:
             targets |= {fused, *members}
+    return not targets or bool({module, module.rpartition(".")[2]} & targets)
+
+
+def unsupported_by_settings(settings: Settings, layout: Layout) -> dict[str, str]:
+    """The entries of `AdapterLimits.unsupported` that are known without an engine."""
+    unsupported = {}
     for name, module in layout.modules.items():
+        if not (module.is_text or settings.takes_images):
+            continue
         suffix = name.rpartition(".")[2]
         if any(suffix in members for members in FUSED.values()):
             unsupported[f"{name}:input_scale"] = SHARED_INPUT
-        if module.kind == "experts" and on_cpu:
-            unsupported[name] = "vLLM has no kernels for LoRA on experts on a CPU; serve it on a GPU"
-        elif targets and module.kind != "norm" and not {name, suffix} & targets:
+        if module.kind != "norm" and not is_targeted(name, settings.lora_target_modules):
             unsupported[name] = f"add {suffix} to option.lora_target_modules, or remove that option"
     return unsupported
 

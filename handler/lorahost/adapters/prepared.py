@@ -9,9 +9,10 @@ embedding   row(t) = W[t] + b a[:, t]; a [r, base vocabulary], b [hidden, r]
 head        logit(t) = W[t] x + b[t] a x; a [r, hidden], b [base vocabulary, r]
             Both: `rows` [k, hidden] at the ascending `row_ids` [k], or a whole `weight`
             [the adapter's vocabulary, hidden], are final: no low-rank term is added to them.
-norm        `weight` replaces the base's, in transformers' convention.
+norm        `weight` and `norm_bias` replace the base's, in transformers' convention.
 experts     gate_a and up_a [experts, r, hidden], gate_b and up_b [experts, intermediate, r],
             down_a [experts, r, intermediate], down_b [experts, hidden, r]
+            Gate and up are the two halves of the outputs of `gate_up_proj`, whatever a model does with them.
 
 Files that travel with the adapter are byte tensors named `:<file name>`. Each float tensor has the
 narrowest type that holds it exactly, so the file does not depend on the engine's type.
@@ -34,7 +35,8 @@ from lorahost.storage.interfaces import disk_errors
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+# Format 2 has `norm_bias`. A file without it is written as format 1, so that its digest stays the same.
+FORMAT = 2
 CODE_FILE = "model.py"
 
 # module -> part -> tensor
@@ -46,7 +48,7 @@ class Summary(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    format: int = FORMAT
+    format: int = 1
     base: str
     rank: int
     features: tuple[Feature, ...]
@@ -130,6 +132,7 @@ def write_prepared(
     for name, content in files.items():
         tensors[f":{name}"] = torch.frombuffer(bytearray(content or b"\n"), dtype=torch.uint8)
     summary = Summary(
+        format=FORMAT if any(key.endswith(":norm_bias") for key in tensors) else 1,
         base=base,
         rank=rank,
         features=tuple(sorted(features)),

@@ -1,7 +1,7 @@
 """Single parameters of the base model by their transformers names, from files or from chunks."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import torch
@@ -27,11 +27,13 @@ class BaseWeights:
         self._storage: Storage = model.streamed_from or FolderStorage(staged, "the base model")
 
     def read(self, name: str) -> torch.Tensor | None:
-        """One parameter by its transformers name. None if the base does not keep it in floats."""
+        """One parameter by its transformers name, a matrix as (out, in). None if it is not kept in floats."""
         if self._model.manifest and self._model.chunks:
             tensor = self._from_chunks(self._model.chunks, self._model.manifest, name)
         else:
             tensor = self._from_files(name)
+            if tensor is not None and self._layout.modules[name.rpartition(".")[0]].is_transposed:
+                tensor = tensor.t()
         if tensor is None and self._layout.tied and name == f"{self._layout.head}.weight":
             return self.read(f"{self._layout.embedding}.weight")
         return tensor if tensor is not None and tensor.dtype in _FLOATS else None
@@ -55,10 +57,13 @@ class BaseWeights:
             name: (file, span) for file, header in headers.items() for name, span in header.tensors.items()
         }
 
+    @cached_property
+    def _stored_names(self) -> dict[str, str]:
+        return {_without_wrappers(self._layout.current_name(stored)): stored for stored in self.spans}
+
     def _from_files(self, name: str) -> torch.Tensor | None:
-        for stored, (file, span) in self.spans.items():
-            if without_wrappers(stored) == without_wrappers(name):
-                return read_tensor(self._storage, file, span)
+        if stored := self._stored_names.get(_without_wrappers(name)):
+            return read_tensor(self._storage, *self.spans[stored])
         for entry in self._model.weight_files if not self.spans else ():
             tensors: dict[str, torch.Tensor] = torch.load(self._staged / entry.name, "cpu", weights_only=True)
             if name in tensors:
@@ -66,21 +71,30 @@ class BaseWeights:
         return None
 
     def _from_chunks(self, storage: Storage, manifest: Manifest, name: str) -> torch.Tensor | None:
-        blocks = {}
+        module, _, leaf = name.rpartition(".")
+        shape = self._layout.modules[module].shape[: 1 if leaf == "bias" else None]
+        whole, places = None, set()
         for rank in manifest.ranks:
+            read = cache(partial(_stored_tensor, storage, manifest, rank))
             for piece in rank.pieces.get(name, ()):
-                if (piece.row, piece.column) not in blocks:
-                    stored = _stored_tensor(storage, manifest, rank, piece.tensor)
-                    blocks[piece.row, piece.column] = stored[piece.start : piece.stop]
-        if not blocks:
-            return None
-        by_columns = any(column for _, column in blocks)
-        return torch.cat([blocks[place] for place in sorted(blocks)], dim=1 if by_columns else 0)
+                if (piece.row, piece.column) in places:
+                    continue
+                places.add((piece.row, piece.column))
+                block = read(piece.tensor)[piece.start : piece.stop].reshape(piece.stop - piece.start, -1)
+                if block.dtype not in _FLOATS:
+                    return None
+                whole = block.new_full(shape, torch.nan) if whole is None else whole
+                rows = whole.view(shape[0], -1).narrow(0, piece.row, len(block))
+                rows.narrow(1, piece.column, block.shape[1]).copy_(block)
+        # A NaN that is left is in a part that no piece holds.
+        return None if whole is None or whole.isnan().any() else whole
 
 
-def without_wrappers(name: str) -> str:
-    # transformers renames these prefixes as it loads multimodal checkpoints.
-    return ".".join(part for part in name.split(".") if part not in ("model", "language_model"))
+def _without_wrappers(name: str) -> str:
+    """The name without the prefixes that differ between a whole model and one saved without its head."""
+    return ".".join(
+        part for part in name.split(".") if part not in ("model", "language_model", "transformer")
+    )
 
 
 def _stored_tensor(storage: Storage, manifest: Manifest, rank: RankManifest, name: str) -> torch.Tensor:

@@ -58,7 +58,7 @@ def shard(settings: Settings, dest: str, *, overwrite: bool, progress: Progress)
         portable = True
         for pp, tp in (divmod(index, tensor) for index in range(tensor * pipeline)):
             task = progress.add_task(f"Rank {len(ranks) + 1} of {tensor * pipeline}", total=None)
-            weights = load_rank(config, layout, pp, tp)
+            weights = load_rank(config, pp, tp, with_pieces=layout is not None)
             # Only now, so that a model that cannot be sharded leaves DEST as it was.
             if not ranks:
                 writer.begin()

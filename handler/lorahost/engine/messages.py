@@ -49,8 +49,12 @@ _cached_type_adapter = cache(TypeAdapter)
 class LayerReport:
     """What adapters can change on one rank."""
 
-    # For each module that can be adapted: its parts that cannot, with the reason.
-    refused_parts: dict[str, dict[str, str]]
+    # The modules of transformers' that this rank adapts.
+    adapted: list[str]
+    # Those that it holds and does not call. Another pipeline stage may.
+    uncalled: list[str]
+    # `module` or `module:part` -> why no adapter may change it, whatever the other ranks say.
+    refused: dict[str, str]
     reserved_bytes: dict[Feature, int]
 
 
@@ -70,9 +74,7 @@ class GetVersion(Message[str | None]):
 
 @dataclass(frozen=True)
 class DescribeLayers(Message[LayerReport]):
-    """Asks which of transformers' modules, given with their shapes, adapters can change."""
-
-    shapes: dict[str, tuple[int, ...]]
+    """Asks which of transformers' modules adapters can change."""
 
 
 @dataclass(frozen=True)

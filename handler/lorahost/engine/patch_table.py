@@ -140,11 +140,28 @@ LINEAR_APPLY = _row(
     "DoRA, IA3 and biases scale and shift a layer's output by slot",
     "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.apply",
 )
-_OWN_NORM = "An adapter may replace a norm's weight"
-RMS_NORM_FORWARD, GEMMA_NORM_FORWARD = _rows(
-    "engine", _OWN_NORM, "vllm.model_executor.layers.layernorm:", "RMSNorm.forward", "GemmaRMSNorm.forward"
+LINEAR_SLICES = _rows(
+    "engine",
+    "A layer's pairs are laid out as its loader was traced, and on a CPU without padding",
+    "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.",
+    "n_slices",
+    "output_slices",
+    "lora_a_stacked",
+    "lora_b_stacked",
 )
-LAYER_NORM_FORWARD = _row("engine", _OWN_NORM, "torch.nn:LayerNorm.forward")
+LORA_DEVICE = _row(
+    "engine",
+    "A layer's device is read from its weight, which some quantised layers have given to their kernel",
+    "vllm.lora.layers.base_linear:_get_lora_device",
+)
+NORM_FORWARD = _row("engine", "An adapter may replace a norm's weight and bias", "torch.nn:Module.forward")
+_OWN_ENCODER = "The image encoder runs once for each adapter, as its rows cannot be told apart"
+ENCODE_IMAGES_V1 = _row(
+    "engine", _OWN_ENCODER, "vllm.v1.worker.gpu_model_runner:GPUModelRunner._execute_mm_encoder"
+)
+ENCODE_IMAGES_V2 = _row(
+    "engine", _OWN_ENCODER, "vllm.v1.worker.gpu.model_states.interface:ModelState.execute_mm_encoder"
+)
 _OWN_TOKENS = "An adapter may add, remove or retrain tokens, or replace the embedding and the head"
 EMBEDDING_FORWARD = _row(
     "engine",
@@ -168,6 +185,28 @@ ALL_WEIGHTS = _row(
     "Unsharded weights stream from S3, with no copy on the disk",
     "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights",
 )
+PER_LAYER_EMBEDDINGS = _row(
+    "engine",
+    "A text-only Gemma-3n never looks up its per-layer embeddings, so its answers are wrong",
+    "vllm.model_executor.models.gemma3n:Gemma3nSelfDecoder.forward",
+)
+
+# Tracing the weight loader, which sharding does too
+_TRACED = "The loader is traced on an unquantised copy of the model, built from a copy of the configuration"
+TRACED_CONFIG = _rows(
+    "engine", _TRACED, "vllm.config.vllm:VllmConfig.", "model_config", "compilation_config", "quant_config"
+)
+TRACED_MODEL_CONFIG = _rows(
+    "engine", _TRACED, "vllm.config.model:ModelConfig.", "hf_config", "hf_text_config", "quantization"
+)
+TRACED_COMPILATION = _rows(
+    "engine",
+    _TRACED,
+    "vllm.config.compilation:CompilationConfig.",
+    "mode",
+    "static_forward_context",
+    "static_all_moe_layers",
+)
 
 # On a CPU only
 CPU_ZEROED_LAYERS = _row(
@@ -180,10 +219,15 @@ CPU_EXPERTS_WITH_LORA = _row(
     "With LoRA on, experts move to Triton kernels, which a CPU does not have",
     "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.is_lora_enabled",
 )
-CPU_STACKED_MATRICES = _row(
+CPU_EXPERTS = _row(
     "engine",
-    "The CPU's Punica wrapper copies padded matrices for each token, and gives base requests the last slot",
-    "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.lora_a_stacked",
+    "The CPU's kernel for experts takes no adapters",
+    "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts.forward_modular",
+)
+CPU_ROTARY = _row(
+    "engine",
+    "The CPU's rotary kernel is wrong for heads that do not lie next to each other in memory",
+    "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu",
 )
 CPU_GEMM = _row(
     "engine",

@@ -53,6 +53,10 @@ def serving_config(
         # A compiled graph would keep the adapters of the batch that it was traced with.
         raise SettingsError("On a CPU, adapters run in eager mode. Remove option.enforce_eager=false.")
     config = create_config(values)
+    if limits:
+        _refuse_options_that_bypass_adapters(config)
+    if settings.images and not config.model_config.is_multimodal_model:
+        raise SettingsError("This model has no image encoder. Remove option.images=true.")
     if limits and limits.reserved.token_rows:
         # This lets every caller name the added ids. `RequestSubmitter` holds each to its own vocabulary.
         architecture = config.model_config.model_arch_config
@@ -66,10 +70,17 @@ def model_values(settings: Settings, model: ModelFiles, staged: Path, tensor: in
     """The engine arguments that decide which parameters a rank has. Serving and sharding share them."""
     own_format = settings.load_format in OWN_FORMATS and not model.made_by_aws
     load_format = SHARDS_FORMAT if model.manifest else FILES_FORMAT if own_format else settings.load_format
-    values: Json = {"language_model_only": True, "use_tqdm_on_load": False} | engine_values(
-        settings.engine_options
-    )
+    values: Json = {"use_tqdm_on_load": False} | engine_values(settings.engine_options)
+    if settings.images:
+        values["limit_mm_per_prompt"] = {"image": settings.max_images, "video": 0, "audio": 0}
+    elif settings.allowed_media_domains:
+        values["allowed_media_domains"] = list(settings.allowed_media_domains)
+    if settings.takes_images:
+        # The server's half of this cache assumes that the engine has every image that it has seen. So a
+        # request that is refused after its image was processed would fail the next one with that image.
+        values.setdefault("mm_processor_cache_gb", 0)
     values |= {
+        "language_model_only": not settings.takes_images,
         "model": str(staged),
         "load_format": load_format,
         "dtype": model.manifest.dtype if model.manifest else settings.dtype,
@@ -114,16 +125,28 @@ def _config_with_clamped_length(values: Json) -> VllmConfig:
     return config
 
 
+def _refuse_options_that_bypass_adapters(config: VllmConfig) -> None:
+    compilation = config.compilation_config
+    for name, is_on in (
+        # It runs the last layers on some of a batch's tokens only.
+        ("kv_sharing_fast_prefill", config.cache_config.kv_sharing_fast_prefill),
+        # These would keep the adapter that the encoder was traced with.
+        ("compilation_config's compile_mm_encoder", compilation.compile_mm_encoder),
+        ("compilation_config's cudagraph_mm_encoder", compilation.cudagraph_mm_encoder),
+    ):
+        if is_on:
+            raise SettingsError(f"Adapters would be wrong with option.{name}. Remove it.")
+
+
 def _lora_values(settings: Settings, limits: AdapterLimits, given: Json) -> Json:
     layout, reserved = limits.layout, limits.reserved
     slot_config = SlotConfig(
         version=__version__,
-        embedding=layout.embedding,
-        head=layout.head,
         vocab_size=layout.vocab_size,
         features=sorted(reserved.features),
         token_rows=reserved.token_rows,
         vocabulary_slots=settings.max_vocabulary_adapters,
+        takes_images=settings.takes_images,
     )
     fully_sharded = given.get("fully_sharded_loras", False)
     if fully_sharded and (current_platform.is_cpu() or reserved.features):
@@ -138,6 +161,8 @@ def _lora_values(settings: Settings, limits: AdapterLimits, given: Json) -> Json
         "lora_target_modules": list(settings.lora_target_modules or ()) or None,
         "lora_dtype": "auto",
         "fully_sharded_loras": fully_sharded,
+        # With this, adapters do not share the cache of encoded images.
+        "enable_tower_connector_lora": settings.takes_images,
         "additional_config": given.get("additional_config", {})
         | {"lorahost": slot_config.model_dump(mode="json")},
     }

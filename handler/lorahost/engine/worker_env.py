@@ -58,13 +58,11 @@ class SlotConfig(BaseModel):
     """
 
     version: str
-    # transformers' names of these two modules.
-    embedding: str
-    head: str
     vocab_size: int
     features: list[Feature]
     token_rows: int
     vocabulary_slots: int
+    takes_images: bool = False
 
     @classmethod
     def of(cls, additional_config: object) -> Self | None:

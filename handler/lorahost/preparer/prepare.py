@@ -36,6 +36,11 @@ def _prepare(folder: Path, base: BaseCheckpoint, max_size: int) -> Preparation:
             "Its weights are all zero or equal the base's, so they change nothing. Check that it was saved "
             "after training."
         )
+    if not base.takes_images and (tower := [name for name in parts if not base.layout.modules[name].is_text]):
+        parsed.warnings.append(
+            f"Images are off, so its tensors for {len(tower)} layers outside the language model, such as "
+            f"{min(tower)}, are dropped. Answers to text are exact. Set option.images=true to use them."
+        )
     files = tokenizer_files(folder, base.folder, vocab_size, parsed)
     if (folder / CODE_FILE).exists():
         with disk_errors(CODE_FILE):

@@ -5,8 +5,9 @@ import importlib.metadata
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
-_MEDIA_PACKAGES = ("torchvision", "torchaudio", "torchcodec")
+_TORCHVISION_OPERATORS = "torchvision._meta_registrations"
 
 
 def installed_version(distribution: str) -> str | None:
@@ -17,11 +18,17 @@ def installed_version(distribution: str) -> str | None:
 
 
 def hide_broken_packages() -> None:
-    """Hides the CUDA builds of torch's media packages, which fail to import beside CPU torch."""
-    if (installed_version("torch") or "").endswith("+cpu"):
-        for name in _MEDIA_PACKAGES:
-            if not (installed_version(name) or "").endswith("+cpu"):
-                sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    """Hides what fails to import in the CUDA builds of torch's media packages, beside CPU torch.
+
+    Of torchvision that is one module, which describes compiled operators that no image processor uses.
+    """
+    if not (installed_version("torch") or "").endswith("+cpu"):
+        return
+    for name in ("torchaudio", "torchcodec"):
+        if not (installed_version(name) or "").endswith("+cpu"):
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    if not (installed_version("torchvision") or "").endswith("+cpu"):
+        sys.modules.setdefault(_TORCHVISION_OPERATORS, ModuleType(_TORCHVISION_OPERATORS))
 
 
 @contextmanager

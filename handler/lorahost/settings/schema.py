@@ -13,6 +13,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     SecretStr,
+    TypeAdapter,
     field_validator,
     model_validator,
 )
@@ -105,6 +106,12 @@ class Settings(BaseModel):
     max_adapter_size: Size = ByteSize(8 * 2**30)
     trust_adapter_code: bool = False
 
+    images: bool = False
+    allowed_media_domains: Annotated[tuple[str, ...], Listed] = ()
+    max_images: PositiveInt = 4
+    max_image_size: Size = ByteSize(20 * 2**20)
+    max_image_pixels: PositiveInt = 25_000_000
+
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8080
     output_formatter: Annotated[Literal["json", "jsonlines", "sse"], Lowered] = "json"
@@ -130,6 +137,17 @@ class Settings(BaseModel):
         inside = self.folder / self.model_id
         # Path.is_dir raises on a name that is too long, or a folder that may not be read.
         return str(inside) if "://" not in self.model_id and os.path.isdir(inside) else self.model_id
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the model's encoders are loaded."""
+        return self.images or self.leaves_media_to_vllm
+
+    @property
+    def leaves_media_to_vllm(self) -> bool:
+        """Whether vLLM's own option has turned media on, which then come under vLLM's limits, not ours."""
+        text_only = self.engine_options.get("language_model_only", "true")
+        return not (self.images or TypeAdapter(bool).validate_python(text_only))
 
     @property
     def host_slots(self) -> int:

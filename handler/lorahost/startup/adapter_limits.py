@@ -12,7 +12,6 @@ from lorahost.adapters.sources.discovery import start_up_adapters
 from lorahost.checkpoint.layout import Layout
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.verify import serving_dtype
-from lorahost.engine.process_setup import on_cpu
 from lorahost.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,5 +37,5 @@ def adapter_limits(
         reserve(settings, layout, (preparation.prepared for preparation in at_start)),
         serving_dtype(settings, model),
         settings.trust_adapter_code,
-        unsupported_by_settings(settings, layout, on_cpu=on_cpu()),
+        unsupported_by_settings(settings, layout),
     )

@@ -90,7 +90,8 @@ def _unpack(location: str, work: Path, label: str, max_size: int) -> list[str]:
 
     def wanted(member: str) -> bool:
         names.append(member)
-        return _is_visible(member) and PurePosixPath(member).name in file_names.ALL
+        name = PurePosixPath(member).name
+        return _is_visible(member) and (name in file_names.ALL or file_names.is_indexed_file(name))
 
     unpack(archive, work / "unpacked", label, wanted, max_size)
     return names
@@ -119,7 +120,10 @@ def _choose(names: Collection[str], label: str) -> list[str]:
             f"{label} holds {len(candidates)} adapters: {listing}. Name one of them, or pack only one."
         )
     pair = file_names.find_pair(folders[top], label)
-    return [str(top / name) for name in (*pair, *sorted(folders[top] & file_names.COMPANIONS))]
+    others = folders[top] & file_names.COMPANIONS
+    if pair == file_names.PEFT_INDEXED:
+        others |= set(filter(file_names.is_indexed_file, folders[top]))
+    return [str(top / name) for name in (*pair, *sorted(others))]
 
 
 def _check_sizes(entries: list[FileEntry], label: str, max_size: int) -> None:

@@ -1,5 +1,6 @@
 """The files that make up an adapter, in each format."""
 
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -14,12 +15,14 @@ class FilePair(NamedTuple):
 
 
 PEFT = FilePair("adapter_config.json", "adapter_model.safetensors")
+PEFT_INDEXED = FilePair(PEFT.config, f"{PEFT.weights}.index.json")
 MLX = FilePair("adapter_config.json", "adapters.safetensors")
 MISTRAL = FilePair("params.json", "lora.safetensors")
 TENSORRT = FilePair("model.lora_config.npy", "model.lora_weights.npy")
 # In order of preference, for a folder that holds several.
 PAIRS = (
     PEFT,
+    PEFT_INDEXED,
     FilePair(PEFT.config, "adapter_model.bin"),
     MLX,
     MISTRAL,
@@ -39,9 +42,16 @@ MARKERS = WEIGHTS | {PEFT.config, TENSORRT.config}
 ALL = MARKERS | COMPANIONS | {MISTRAL.config}
 
 
+def is_indexed_file(name: str) -> bool:
+    """Whether it is named as the files are that an index lists."""
+    return bool(re.fullmatch(r"adapter_model-[0-9]+-of-[0-9]+\.safetensors", name))
+
+
 def size_limit(name: str) -> int | None:
     """The most bytes that a file may have, as it is parsed whole. None for the weights."""
-    return None if name in WEIGHTS else 128 * 2**20 if name in VOCABULARY else 16 * 2**20
+    if is_indexed_file(name) or name in WEIGHTS - {PEFT_INDEXED.weights}:
+        return None
+    return 128 * 2**20 if name in VOCABULARY else 16 * 2**20
 
 
 def find_pair(names: Collection[str], label: str) -> FilePair:

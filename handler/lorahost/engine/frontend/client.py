@@ -18,6 +18,7 @@ from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.checkpoint.layout import Layout
 from lorahost.engine import messages, patch_table
 from lorahost.engine.frontend.adapter_tokenizer import adapter_frontend
+from lorahost.engine.frontend.first_request import answer_first_request
 from lorahost.engine.frontend.output_queue import yield_between_steps
 from lorahost.engine.frontend.session import VllmSession
 from lorahost.engine.frontend.template_sandbox import TemplateSandbox
@@ -25,12 +26,15 @@ from lorahost.engine.frontend.text_frontend import TextFrontend, base_frontend
 from lorahost.engine.frontend.vllm_errors import engine_errors
 from lorahost.engine.interface import AdapterCounts, DamagedFile, HostAdapterHandle
 from lorahost.engine.worker_env import WorkerEnv
-from lorahost.errors import ChildFailed, EngineError, NoRoom
+from lorahost.errors import ChildFailed, EngineError, LorahostError, NoRoom
 from lorahost.settings import Settings
 
 # vLLM numbers the dummy adapters of its warm-up from 1.
 _FIRST_LORA_ID = 1_000_000
 _LONGEST_POLL_SECONDS = 0.1
+_UNCALLED = "vLLM does not call that layer, and at most reads its weight"
+_NOT_LOADED = "vLLM does not load that layer"
+_WITHOUT_IT = "train without it, or merge the adapter into the model"
 
 
 class VllmEngine:
@@ -57,13 +61,19 @@ class VllmEngine:
         self.dtype = str(config.model_config.dtype).removeprefix("torch.")
 
     async def open(self) -> None:
-        """Starts reading the engine's outputs. Call it once, in the event loop that will use the engine."""
+        """Starts reading the engine's outputs, and tries it. Call it once, in the loop that will use it."""
         yield_between_steps(self._llm.engine_core)
         self._llm._run_output_handler()
         await self._llm.get_supported_tasks()
         if set(await self._ask_workers(messages.GetVersion())) != {__version__}:
             raise EngineError("A vLLM worker runs without lorahost's plugin. Install lorahost with pip.")
         self._base_frontend = base_frontend(self._llm, self._settings)
+        try:
+            await answer_first_request(self._base_frontend, with_image=self._settings.images)
+        except LorahostError as error:
+            raise EngineError(
+                f"The model loaded, but cannot answer on this device in {self.dtype}: {self.failure or error}"
+            ) from None
 
     def close(self) -> None:
         # vLLM kills the workers one by one, and fails on one that has ended meanwhile. The workers that
@@ -85,15 +95,21 @@ class VllmEngine:
 
     async def describe_layers(self, layout: Layout) -> tuple[dict[str, str], Counter[Feature]]:
         """What adapters cannot change and why, and the bytes that each feature takes on the fullest rank."""
-        shapes = {name: module.shape for name, module in layout.modules.items()}
-        unsupported = dict.fromkeys(shapes, "vLLM cannot adapt that layer of this model; train without it")
+        reports = await self._ask_workers(messages.DescribeLayers())
+        # With images off, tensors outside the language model are dropped with a warning.
+        needed = [
+            name for name, spec in layout.modules.items() if spec.is_text or self._settings.takes_images
+        ]
+        uncalled = {name for report in reports for name in report.uncalled}
+        adapted = {name for report in reports for name in report.adapted}
+        unsupported = {
+            name: _UNCALLED if name in uncalled else _NOT_LOADED for name in needed if name not in adapted
+        }
         reserved: Counter[Feature] = Counter()
-        for report in await self._ask_workers(messages.DescribeLayers(shapes)):
+        for report in reports:
             reserved |= Counter(report.reserved_bytes)
-            for module, parts in report.refused_parts.items():
-                unsupported.pop(module, None)
-                unsupported |= {f"{module}:{part}": reason for part, reason in parts.items()}
-        return unsupported, reserved
+            unsupported |= report.refused
+        return {key: f"{why}; {_WITHOUT_IT}" for key, why in unsupported.items()}, reserved
 
     async def load(self, prepared: PreparedAdapter) -> HostAdapterHandle:
         adapter, is_loaded = HostAdapterHandle(next(self._lora_ids), prepared), False

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TypeVar
@@ -30,6 +30,10 @@ def parse_request(body: Json, *, chat: bool) -> ChatCompletionRequest | Completi
     with validation_errors(TypeError, AttributeError, LookupError):
         # The adapter has been chosen already.
         request = schema.model_validate(body | {"model": None})
+        for message in getattr(request, "messages", ()):
+            # pydantic may leave the parts as an iterator, which could be read only once.
+            if isinstance(message.get("content"), Iterator):
+                message["content"] = list(message["content"])
     # Without a side, vLLM tokenises all of a text however little of it is kept.
     if request.truncate_prompt_tokens is not None:
         request.truncation_side = request.truncation_side or "left"

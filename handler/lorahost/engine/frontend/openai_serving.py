@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +21,8 @@ from lorahost.text import Json
 _FEW_SCORED_TOKENS = 256
 # One thread, as each further one would take a share of the interpreter from the event loop.
 _builder = ThreadPoolExecutor(1, "replies")
+# vLLM unpacks a request's images at once, and they stay whole until its one thread has scaled them.
+_unpacking_images = asyncio.Semaphore(4)
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ class ChatServing(OpenAIServingChat):
 
     @patch_table.CHAT_RENDERING.overrides
     async def render_chat_request(self, request: ChatCompletionRequest) -> Any:
-        with validation_errors(TypeError):
-            return await super().render_chat_request(request)
+        async with _unpacking_images if _has_images(request) else nullcontext():
+            with validation_errors(TypeError):
+                return await super().render_chat_request(request)
 
     @patch_table.CHAT_REPLY.overrides
     async def chat_completion_full_generator(  # type: ignore[override]
@@ -69,6 +73,12 @@ class ChatServing(OpenAIServingChat):
         # With the outputs collected, vLLM's coroutine never suspends, so it can run in another thread.
         build = partial(super().chat_completion_full_generator, request, _replay(results), *others, **named)
         return LargeReply(lambda: asyncio.run(build())) if _is_large(results) else await build()
+
+
+def _has_images(request: ChatCompletionRequest) -> bool:
+    contents = (message.get("content") for message in request.messages)
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, dict) and "image_url" in part for part in parts)
 
 
 async def _replay(results: Sequence[RequestOutput]) -> AsyncIterator[RequestOutput]:

@@ -1,6 +1,6 @@
 """Builds and loads one rank of a model with no peers, as vLLM holds it before kernels repack it."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -8,15 +8,15 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from vllm.config import LoadConfig, ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.exceptions import VLLMError
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from lorahost.checkpoint.layout import Layout
 from lorahost.checkpoint.manifest import Piece
 from lorahost.engine import patch_table
-from lorahost.engine.sharding.source_map import SourceMap
+from lorahost.engine.sharding.pieces import pieces_of
+from lorahost.engine.worker.trace.loader import trace_loader
 from lorahost.engine.worker.weight_loaders import FilesLoader, loaded_state, stored_tensors
 from lorahost.errors import CheckpointError
 
@@ -33,22 +33,7 @@ class RankWeights:
     portable: bool
 
 
-class _SamplingLoader(FilesLoader):
-    """A loader that shows each of the source's tensors to a `SourceMap` on its way into the model."""
-
-    def __init__(self, load_config: LoadConfig, source_map: SourceMap) -> None:
-        super().__init__(load_config)
-        self._source_map = source_map
-
-    def get_all_weights(
-        self, model_config: ModelConfig, model: nn.Module
-    ) -> Generator[tuple[str, Tensor], None, None]:
-        for name, tensor in super().get_all_weights(model_config, model):
-            self._source_map.sample(name, tensor)
-            yield name, tensor
-
-
-def load_rank(config: VllmConfig, layout: Layout | None, pp: int, tp: int) -> RankWeights:
+def load_rank(config: VllmConfig, pp: int, tp: int, *, with_pieces: bool) -> RankWeights:
     with ExitStack() as stack:
         stack.enter_context(as_rank(config.parallel_config, pp, tp))
         stack.enter_context(set_current_vllm_config(config))
@@ -58,18 +43,20 @@ def load_rank(config: VllmConfig, layout: Layout | None, pp: int, tp: int) -> Ra
         try:
             with torch.device("cpu"):
                 model = FilesLoader(config.load_config).create_model(config, config.model_config)
-            source_map, before = SourceMap(model, layout), _other_state(model)
-            _SamplingLoader(config.load_config, source_map).load_weights(model, config.model_config)
+            before = _other_state(model)
+            FilesLoader(config.load_config).load_weights(model, config.model_config)
         except (ValueError, RuntimeError, AssertionError, KeyError, AttributeError, VLLMError) as error:
             raise _cannot_shard(f"vLLM could not load one rank alone: {error}") from None
+        trace = trace_loader(config) if with_pieces else None
     after = _other_state(model)
     if changed := [name for name in before | after if before.get(name) != after.get(name)]:
         raise _cannot_shard(f"loading it changes {changed[0]}, which chunks do not hold")
     state = loaded_state(model)
     if any(tensor.is_meta for tensor in model.state_dict().values()):
         raise _cannot_shard("vLLM makes some of its weights only as it loads them")
+    pieces = pieces_of(trace, state) if trace else {}
     has_experts = any(isinstance(module, MoERunner) for module in model.modules())
-    return RankWeights(state, source_map.confirmed_pieces(state), not (has_experts and config.quant_config))
+    return RankWeights(state, pieces, not (has_experts and config.quant_config))
 
 
 def _cannot_shard(reason: str) -> CheckpointError:

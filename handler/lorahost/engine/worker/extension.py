@@ -27,8 +27,8 @@ class WorkerExtension:
 
 def _answer(message: object, manager: SlotManager) -> bytes:
     match message:
-        case messages.DescribeLayers(shapes):
-            return message.dump_reply(_describe_layers(manager, shapes))
+        case messages.DescribeLayers():
+            return message.dump_reply(manager.model.report())
         case messages.ReadAdapter(lora_id, path):
             reading = manager.read(lora_id, path)
             return message.dump_reply(
@@ -43,15 +43,6 @@ def _answer(message: object, manager: SlotManager) -> bytes:
         case messages.CountAdapters():
             return message.dump_reply(AdapterCounts(manager.active_count, len(manager.list_adapters())))
     raise TypeError(f"A worker has no answer to {message}.")
-
-
-def _describe_layers(manager: SlotManager, shapes: dict[str, tuple[int, ...]]) -> messages.LayerReport:
-    refused_parts = {}
-    for name, shape in shapes.items():
-        found = manager.model.find(name)
-        if found and found.layer.shapes[found.member] == shape:
-            refused_parts[name] = found.layer.refused
-    return messages.LayerReport(refused_parts, dict(manager.context.reserved_bytes))
 
 
 def _finished(error: BaseException | None) -> messages.ReadProgress:

@@ -1,22 +1,29 @@
 """The loaders and process-wide patches that lorahost installs in vLLM's engine."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from functools import wraps
-from typing import cast
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.platforms import current_platform
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
 from lorahost.engine import patch_table
 from lorahost.engine.worker.lora.context import LoRAContext
 from lorahost.engine.worker.lora.slot_manager import SlotManager
+from lorahost.engine.worker.per_layer_embeddings import look_up_per_layer_embeddings
 from lorahost.engine.worker.weight_loaders import FilesLoader, ShardsLoader
 from lorahost.engine.worker_env import FILES_FORMAT, SHARDS_FORMAT
+
+# The numbers of the images to encode, by request id.
+_Images = dict[str, list[int]]
 
 _installed = False
 
@@ -30,7 +37,9 @@ def install() -> None:
     register_model_loader(SHARDS_FORMAT)(ShardsLoader)
     register_model_loader(FILES_FORMAT)(FilesLoader)
     patch_table.LOAD_LORA_MODEL.apply(_load_lora_model)
+    patch_table.LORA_DEVICE.apply(lambda _: torch.device(current_platform.device_type))
     patch_table.KV_CACHE_ZEROING.apply(property(lambda _: True))
+    look_up_per_layer_embeddings()
     if current_platform.is_cpu():
         # That module uses the name once, to choose the layers whose blocks are zeroed.
         patch_table.CPU_ZEROED_LAYERS.apply(AttentionSpec)
@@ -44,7 +53,46 @@ def _load_lora_model(
     manager = SlotManager(model, vllm_config, device)
     runner.lora_manager = manager  # type: ignore[assignment]
     patch_prompt_logprobs_mapping(runner, manager.context, is_v2=vllm_config.use_v2_model_runner)
+    if manager.context.slot_config.takes_images:
+        patch_image_encoder(runner, manager.context, is_v2=vllm_config.use_v2_model_runner)
     return model
+
+
+def patch_image_encoder(runner: Any, context: LoRAContext, *, is_v2: bool) -> None:
+    """Splits each step's images by adapter, and runs the encoder once for each."""
+
+    def encode_each(
+        images: _Images, lora_id: Callable[[str], int], encode: Callable[[_Images], object]
+    ) -> None:
+        groups: dict[int, _Images] = defaultdict(dict)
+        for request, numbers in images.items():
+            groups[int(lora_id(request))][request] = numbers
+        for own_id, own in groups.items():
+            with context.encoding_for(own_id):
+                encode(own)
+
+    patch = patch_table.ENCODE_IMAGES_V2 if is_v2 else patch_table.ENCODE_IMAGES_V1
+    original = getattr(patch.check(), patch.name)
+
+    def encode_v1(step: SchedulerOutput) -> None:
+        batch = runner.input_batch
+        encode_each(
+            step.scheduled_encoder_inputs,
+            lambda request: batch.request_lora_mapping[batch.req_id_to_index[request]],
+            lambda own: original(runner, replace(step, scheduled_encoder_inputs=own)),
+        )
+
+    def encode_v2(state: object, images: _Images) -> None:
+        encode_each(
+            images,
+            lambda request: runner.lora_state.lora_ids[runner.req_states.req_id_to_index[request]],
+            partial(original, state),
+        )
+
+    if is_v2:
+        patch.apply(encode_v2)
+    else:
+        patch.apply_to(runner, encode_v1)
 
 
 def patch_prompt_logprobs_mapping(runner: LoRAModelRunnerMixin, context: LoRAContext, *, is_v2: bool) -> None:

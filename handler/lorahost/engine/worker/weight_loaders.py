@@ -32,6 +32,8 @@ from lorahost.errors import CheckpointError
 from lorahost.storage import open_storage
 from lorahost.text import Json
 
+_DEFAULT_LOADERS_KEYS = {"enable_multithread_load", "num_threads", "enable_weights_track"}
+
 
 def loaded_state(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers, once for each piece of memory."""
@@ -62,7 +64,7 @@ class ShardsLoader(BaseModelLoader):
             manifest = parse_manifest(storage.read(MANIFEST, MAX_MANIFEST_BYTES) or b"")
             rank = manifest.rank(get_pp_group().rank_in_group, get_tp_group().rank_in_group)
             state = loaded_state(model)
-            _check_chunks_match_model(manifest, rank, state)
+            _check_chunks_match_model(manifest, rank, state, model_config)
             prefetched = (
                 PrefetchedChunks.take_over(weights.prefetched, manifest) if weights.prefetched else None
             )
@@ -87,7 +89,11 @@ class FilesLoader(DefaultModelLoader):
     """vLLM's usual loader, which also streams from S3 and notices a weight that is missing."""
 
     def __init__(self, load_config: LoadConfig) -> None:
-        extra = {"enable_weights_track": True} | cast(Json, load_config.model_loader_extra_config)
+        given = cast(Json, load_config.model_loader_extra_config)
+        # The others tune a streamer that this loader stands in for.
+        extra = {"enable_weights_track": True} | {
+            key: given[key] for key in given.keys() & _DEFAULT_LOADERS_KEYS
+        }
         super().__init__(replace(load_config, load_format="hf", model_loader_extra_config=extra))
         self._streamed: WeightsLocation | None = None
 
@@ -143,8 +149,12 @@ def _detect_missing_weights(model: nn.Module) -> Iterator[None]:
         )
 
 
-def _check_chunks_match_model(manifest: Manifest, rank: RankManifest, state: dict[str, Tensor]) -> None:
+def _check_chunks_match_model(
+    manifest: Manifest, rank: RankManifest, state: dict[str, Tensor], config: ModelConfig
+) -> None:
     remedy = f"Run {manifest.remedy} on this kind of device, with this version and config.json."
+    if config.is_multimodal_model:
+        remedy += " Chunks made with --images need option.images=true, and others need it off."
     if not manifest.portable and manifest.made_on != current_platform.device_type:
         raise CheckpointError(f"These chunks are laid out for a {manifest.made_on} device. {remedy}")
     stored = {tensor.name: tensor for tensor in rank.tensors}

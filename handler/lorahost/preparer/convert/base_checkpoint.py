@@ -23,6 +23,7 @@ class BaseCheckpoint:
     # A whole parameter by its transformers name, such as `lm_head.weight`, in its stored type. None if
     # the base keeps it quantised. It may be fetched from S3, so plain adapters never call this.
     read_weight: Callable[[str], "Tensor | None"]
+    takes_images: bool = False
 
 
 def open_base(settings: Settings, model: ModelFiles, staged: Path) -> BaseCheckpoint:
@@ -30,4 +31,4 @@ def open_base(settings: Settings, model: ModelFiles, staged: Path) -> BaseCheckp
     from lorahost.checkpoint.base_weights import BaseWeights
 
     weights = BaseWeights(model, staged, read_layout(staged, trust_remote_code=settings.trust_remote_code))
-    return BaseCheckpoint(weights.resolved_layout(), staged, weights.read)
+    return BaseCheckpoint(weights.resolved_layout(), staged, weights.read, settings.takes_images)

@@ -41,6 +41,8 @@ def _check_copies(layer: ParsedLayer) -> None:
     if layer.weight is not None:
         if not module.shape:
             raise unused(f"{layer.path}.weight", "the base's layer has no such parameter", "Remove it")
+        if module.is_transposed and layer.weight.ndim == 2:
+            layer.weight = layer.weight.T
         layer.expect("saved weight", layer.weight, rows, *module.shape[1:])
     if layer.bias is not None:
         if not module.has_bias:
@@ -59,9 +61,14 @@ def _fit_copies(layer: ParsedLayer, base: BaseCheckpoint, parsed: ParsedAdapter)
         original = base_parameter(base, name, parameter, "Its saved copy has to be compared with")
         if copy.shape == original.shape and is_same(copy, original):
             parsed.note("Dropped", "saved layers and biases that equal the base's")
-        elif (module.kind, parameter, copy.ndim) == ("norm", "weight", 1):
-            parts["weight"] = copy
+        elif (module.kind, copy.ndim) == ("norm", 1):
+            parts["weight" if parameter == "weight" else "norm_bias"] = copy
             parsed.note("Saved", "norms")
+        elif module.kind == "norm":
+            raise AdapterRefused(
+                f"It changes {name}, a norm with weights of its own for each head, which cannot be replaced. "
+                "Train without it, or merge the adapter into the model."
+            )
         elif (module.kind, parameter) == ("linear", "bias"):
             change = copy.float() - original.float()
             scale = 1 if layer.output_scale is None else layer.output_scale
@@ -70,8 +77,8 @@ def _fit_copies(layer: ParsedLayer, base: BaseCheckpoint, parsed: ParsedAdapter)
         else:
             raise AdapterRefused(
                 f"Its saved {safe_repr(f'{layer.path}.{parameter}')} differs from the base's. The embedding, "
-                "the head, the weights of norms and the biases of linear layers can be replaced, and nothing "
-                "else. Put that layer in target_modules instead, or merge the adapter into the model."
+                "the head, norms and the biases of linear layers can be replaced, and nothing else. Put "
+                "that layer in target_modules instead, or merge the adapter into the model."
             )
     return parts
 

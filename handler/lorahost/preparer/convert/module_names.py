@@ -9,8 +9,8 @@ from lorahost.checkpoint.layout import FUSED, Layout, ModuleSpec
 from lorahost.errors import AdapterRefused, safe_repr
 
 # Added by the training process, and so absent from the names that a config is matched against.
-TRAINING_WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
-_WRAPPERS = TRAINING_WRAPPERS | {"base_model", "model", "language_model", "pretrained_model"}
+_TRAINING_WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_WRAPPERS = _TRAINING_WRAPPERS | {"base_model", "model", "language_model", "pretrained_model"}
 
 EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>0|[1-9][0-9]{0,5})\.(?P<projection>gate|up|down)_proj")
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<number>[0-9]+)\.")
@@ -43,7 +43,8 @@ class ModuleResolver:
     def find(self, path: str) -> ModuleRef | None:
         bare = _bare(path)
         aliased = ".".join(_ALIASES.get(segment, segment) for segment in bare.split("."))
-        return self._look_up(bare, path) or self._look_up(aliased, path) or self._expert(aliased, path)
+        found = self._look_up(bare, path) or self._look_up(aliased, path) or self._expert(aliased, path)
+        return found or self._renamed(path)
 
     def resolve(self, path: str, key: str) -> ModuleRef:
         if found := self.find(path):
@@ -59,6 +60,11 @@ class ModuleResolver:
             refs = [ref for ref in refs if f".{path}".endswith(f".{ref.name}")]
         return max(refs, key=lambda ref: len(ref.name), default=None)
 
+    def _renamed(self, path: str) -> ModuleRef | None:
+        """The module that an earlier transformers had at this path."""
+        current = self.layout.current_name(f"{as_trained(path)}.weight").removesuffix(".weight")
+        return self._look_up(_bare(current), current) or self._expert(_bare(current), current)
+
     def _expert(self, bare: str, path: str) -> ModuleRef | None:
         match = EXPERT.fullmatch(bare)
         stack = self._look_up(match["experts"], path) if match else None
@@ -71,6 +77,12 @@ class ModuleResolver:
         return ModuleRef(
             f"{stack.name}.{match['index']}.{match['projection']}_proj", ModuleSpec("linear", shape)
         )
+
+
+def as_trained(path: str) -> str:
+    """A module's name in the model that was trained, from its path in an adapter's file."""
+    unwrapped = ".".join(segment for segment in path.split(".") if segment not in _TRAINING_WRAPPERS)
+    return unwrapped.removeprefix("base_model.model.")
 
 
 def members(layout: Layout, fused: str) -> dict[str, int] | None:

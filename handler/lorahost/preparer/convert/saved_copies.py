@@ -10,12 +10,13 @@ _ROWS_AT_ONCE = 4096
 
 
 def base_parameter(base: BaseCheckpoint, module: str, parameter: str, purpose: str) -> Tensor:
-    """Reads a parameter of the base. If it is quantised, the refusal starts with `purpose`: "PiSSA needs"."""
+    """Reads a parameter of the base. If it cannot, the refusal starts with `purpose`: "PiSSA needs"."""
     tensor = base.read_weight(f"{module}.{parameter}")
     if tensor is None:
         raise AdapterRefused(
-            f"{purpose} the base's {module}.{parameter}, which is quantised here. Serve the adapter on the "
-            "unquantised base."
+            f"{purpose} the base's {module}.{parameter}, which this checkpoint does not hold as plain "
+            "floats: it is quantised, or stored in another arrangement. Serve the adapter on the "
+            "unquantised base, unsharded or sharded by this version."
         )
     return tensor
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from lorahost.adapters.prepared import peak_of
+from lorahost.adapters.sources.file_names import is_indexed_file
+from lorahost.adapters.text_files import read_json
 from lorahost.checkpoint.safetensors_io import read_header, read_tensor
 from lorahost.errors import AdapterRefused, StorageError, StorageUnavailable, safe_repr
 from lorahost.storage.folder import FolderStorage
@@ -27,7 +29,10 @@ _DAMAGED_PICKLE = (
 
 def read_weights(path: Path, max_size: int) -> dict[str, Tensor]:
     """Reads a weights file. Every tensor that it returns is finite, and float16, bfloat16 or float32."""
-    tensors = _read_pickle(path, max_size) if path.suffix == ".bin" else _read_safetensors(path)
+    if path.suffix == ".bin":
+        tensors = _read_pickle(path, max_size)
+    else:
+        tensors = _read_indexed(path) if path.suffix == ".json" else _read_safetensors(path)
     if not tensors:
         raise AdapterRefused(
             f"{path.name} holds no tensors. Save the adapter again with save_pretrained, without "
@@ -66,6 +71,30 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
     except RuntimeError:
         # An empty tensor may claim any extents, even ones whose product overflows.
         raise AdapterRefused(f"{path.name} describes a tensor that cannot exist. Save it again.") from None
+
+
+def _read_indexed(index: Path) -> dict[str, Tensor]:
+    """Reads the files that an index lists, each of which must hold just the tensors listed for it."""
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise AdapterRefused(f"{index.name} must have a `weight_map` from tensors to files. Save it again.")
+    _check_count(len(files), index)
+    tensors: dict[str, Tensor] = {}
+    for name in sorted(set(files.values())):
+        if not is_indexed_file(name) or not index.with_name(name).exists():
+            raise AdapterRefused(
+                f"{index.name} lists {safe_repr(name)}, which is not beside it. Copy all the files, named "
+                "as in adapter_model-00001-of-00002.safetensors."
+            )
+        own = _read_safetensors(index.with_name(name))
+        if any(files.get(key) != name for key in own):
+            raise AdapterRefused(f"{name} has tensors that {index.name} does not list for it. Save it again.")
+        tensors |= own
+    if missing := files.keys() - tensors.keys():
+        raise AdapterRefused(
+            f"{index.name} lists {safe_repr(min(missing))}, which no file has. Save it again."
+        )
+    return tensors
 
 
 def _read_pickle(path: Path, max_size: int) -> dict[str, Tensor]:

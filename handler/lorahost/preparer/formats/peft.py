@@ -8,7 +8,7 @@ from lorahost.preparer.convert.module_names import ModuleRef, ModuleResolver, ch
 from lorahost.preparer.convert.parsed_adapter import ParsedAdapter, ParsedLayer, unused
 from lorahost.preparer.formats.peft_config import PeftConfig
 from lorahost.preparer.formats.peft_experts import read_stacked_experts
-from lorahost.preparer.formats.peft_keys import TensorGroup, group_tensors
+from lorahost.preparer.formats.peft_keys import TensorGroup, drop_zero_pairs, group_tensors
 from lorahost.preparer.formats.peft_saved import SavedLayers
 from lorahost.preparer.formats.peft_targets import Targets
 
@@ -17,7 +17,12 @@ def read_peft(config: PeftConfig, tensors: dict[str, Tensor], resolver: ModuleRe
     parsed, targets = ParsedAdapter("PEFT", config.kind), Targets(config)
     saved = SavedLayers(targets, resolver.layout)
     read_tuner = {"LORA": _read_lora, "ADALORA": _read_adalora, "IA3": _read_ia3}[config.peft_type]
-    adapted = set()
+    is_plain = config.peft_type == "LORA" and not (
+        config.use_dora or config.lora_bias or config.initialisation
+    )
+    if untrained := drop_zero_pairs(tensors, resolver, is_plain=is_plain):
+        parsed.note("Dropped", "pairs that are all zero")
+    adapted = {ref.name for path in untrained if (ref := resolver.find(path))}
     for name, group in group_tensors(tensors, resolver).items():
         if group.ref.module.kind == "experts":
             read_stacked_experts(group, targets, resolver, parsed)

@@ -33,6 +33,8 @@ def _unstack(
     parsed: ParsedAdapter,
 ) -> None:
     count, inner, hidden = group.ref.module.shape
+    if group.ref.module.has_swapped_pairs:
+        a, b = _swap_halves(a, b, count, ParsedLayer(group.ref, group.path))
     # The keys do not say which parameter a pair is for, but no shape fits both.
     is_down = a.shape[-1:] == (inner,) and b.shape[:1] == (hidden,)
     parameter = "down_proj" if is_down else "gate_up_proj"
@@ -61,3 +63,14 @@ def _unstack(
             path = f"{group.path}.{index}.{projection}"
             layer = parsed.add(ParsedLayer(resolver.resolve(path, path), path))
             layer.set_pair(a[index * rank : (index + 1) * rank], rows, scaling)
+
+
+def _swap_halves(a: Tensor, b: Tensor, count: int, stack: ParsedLayer) -> tuple[Tensor, Tensor]:
+    """The pair whose product, for each expert, is the transpose of this pair's."""
+    rank = max(1, len(stack.expect("A matrix", a, None, None)) // count)
+    stack.expect("A matrix", a, count * rank, None)
+    stack.expect("B matrix", b, None, count * rank)
+    return (
+        b.reshape(-1, rank, count).permute(2, 1, 0).flatten(0, 1),
+        a.reshape(count, rank, -1).permute(2, 1, 0).flatten(1),
+    )

@@ -1,10 +1,12 @@
 """Sorts a PEFT state dict by module, whatever wrappers and adapter name its keys carry."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from lorahost.adapters.prepared import peak_of
 from lorahost.errors import AdapterRefused, safe_repr
 from lorahost.preparer.convert.module_names import ModuleRef, ModuleResolver
 from lorahost.preparer.convert.parsed_adapter import unused
@@ -37,6 +39,33 @@ class TensorGroup:
     def refuse_rest(self, reason: str) -> None:
         if self.tensors:
             raise unused(self.keys[next(iter(self.tensors))], reason)
+
+
+def drop_zero_pairs(tensors: dict[str, Tensor], resolver: ModuleResolver, *, is_plain: bool) -> list[str]:
+    """Removes the pairs with an all-zero half, which training never reached. Returns their paths.
+
+    Unless the adapter is a plain LoRA such a pair may matter, so then only those of absent layers go.
+    """
+    paths: dict[str, list[re.Match[str]]] = defaultdict(list)
+    for match in filter(None, map(_KEY.fullmatch, tensors)):
+        if (match["holder"] or "").startswith("lora_") and not match["inner"]:
+            paths[match["path"]].append(match)
+    dropped = []
+    for path, matches in paths.items():
+        halves = [
+            tensors[one[0]] for one in matches if one["holder"][-2:] in ("_A", "_B") and not _is_bias(one)
+        ]
+        if len(halves) != 2 or not all(half.numel() for half in halves) or all(map(peak_of, halves)):
+            continue
+        if (is_plain and len(matches) == 2) or not resolver.find(path):
+            dropped.append(path)
+            for match in matches:
+                del tensors[match[0]]
+    return dropped
+
+
+def _is_bias(match: re.Match[str]) -> bool:
+    return match["parameter"] == "bias"
 
 
 def group_tensors(tensors: dict[str, Tensor], resolver: ModuleResolver) -> dict[str, TensorGroup]:

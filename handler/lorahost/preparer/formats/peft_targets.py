@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import regex
 
 from lorahost.errors import AdapterRefused, safe_repr
-from lorahost.preparer.convert.module_names import TRAINING_WRAPPERS, ModuleRef
+from lorahost.preparer.convert.module_names import ModuleRef, as_trained
 from lorahost.preparer.formats.peft_config import PeftConfig, Selection
 
 MATCH_SECONDS = 1.0
@@ -23,8 +23,7 @@ T = TypeVar("T")
 
 def spellings(ref: ModuleRef, path: str) -> list[str]:
     """A module's name in this base, and in the model that was trained: a config may match either."""
-    trained = ".".join(segment for segment in path.split(".") if segment not in TRAINING_WRAPPERS)
-    names = (ref.name, trained.removeprefix("base_model.model."), path.removeprefix("base_model.model."))
+    names = (ref.name, as_trained(path), path.removeprefix("base_model.model."))
     return list(dict.fromkeys(names))
 
 

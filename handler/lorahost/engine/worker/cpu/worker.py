@@ -19,6 +19,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from lorahost.engine import patch_table
 from lorahost.engine.worker.cpu.linear import widen_where_slow
 from lorahost.engine.worker.cpu.quantised import dequantise_without_kernel
+from lorahost.engine.worker.cpu.rotary import avoid_wrong_rotary_kernel
 from lorahost.engine.worker_env import current_worker_env
 
 # With this many cores for a rank, one is left to HTTP and to reading adapters.
@@ -40,6 +41,7 @@ class CpuWorker(CPUWorker):
         torch.set_num_threads((env and env.threads) or threads)
         if vllm_config.model_config.enforce_eager:
             widen_where_slow()
+        avoid_wrong_rotary_kernel()
         if vllm_config.quant_config:
             dequantise_without_kernel()
         super().__init__(vllm_config, local_rank, **rest)

@@ -71,7 +71,6 @@ class AdaptedEmbedding:
 
     def __init__(self, module: VocabParallelEmbedding, context: LoRAContext) -> None:
         self._context = context
-        self.shapes: list[tuple[int, ...]] = [(module.org_vocab_size, module.embedding_dim)]
         self.refused: dict[str, str] = {}
         self._replacements = _Replacements(context, module.embedding_dim)
         self._pairs: list[_Pair | None] = [None] * context.slots
@@ -85,6 +84,10 @@ class AdaptedEmbedding:
         patch_table.EMBEDDING_FORWARD.apply_to(module, self.forward)
 
     def forward(self, ids: Tensor) -> Tensor:
+        # Models that vLLM takes from transformers pass a batch of one.
+        return self._embed(ids) if ids.ndim == 1 else self._embed(ids[0])[None]
+
+    def _embed(self, ids: Tensor) -> Tensor:
         context, replaced = self._context, self._replacements
         known = ids.clamp_max(context.slot_config.vocab_size - 1) if replaced.enabled else ids
         y: Tensor = self._inner.forward(known)
@@ -99,8 +102,8 @@ class AdaptedEmbedding:
             y = torch.where(matrix[:, None] >= 0, replaced.matrices[matrix, ids], y)
         return y
 
-    def pack(self, members: list[ModuleTensors]) -> _Packed[_Pair]:
-        (parts,) = members
+    def pack(self, modules: dict[str, ModuleTensors]) -> _Packed[_Pair]:
+        (parts,) = modules.values()
         pair = None
         if "a" in parts:
             a, b = (self._context.for_engine(parts[name]) for name in "ab")
@@ -126,7 +129,6 @@ class AdaptedHead:
     ) -> None:
         self._context = context
         size, hidden = context.slot_config.vocab_size, module.embedding_dim
-        self.shapes: list[tuple[int, ...]] = [(size, hidden)]
         self.refused: dict[str, str] = {}
         if getattr(module, "bias", None) is not None:
             self.refused = dict.fromkeys(("rows", "weight"), "rows of a head with a bias cannot be replaced")
@@ -198,8 +200,8 @@ class AdaptedHead:
         if self._replacements.enabled:
             self._limits[slot] = vocab_size
 
-    def pack(self, members: list[ModuleTensors]) -> _Packed[PackedMatrices | _Pair]:
-        (parts,) = members
+    def pack(self, modules: dict[str, ModuleTensors]) -> _Packed[PackedMatrices | _Pair]:
+        (parts,) = modules.values()
         pair: PackedMatrices | _Pair | None = None
         if "a" in parts:
             a, b = (self._context.for_engine(parts[name]) for name in "ab")

@@ -1,30 +1,99 @@
-"""LoRA on a mixture's experts, through vLLM's fused kernels."""
+"""LoRA on a mixture's experts: through vLLM's fused kernels on a GPU, and `cpu.experts` on a CPU."""
 
+from typing import cast
+
+import torch
 from torch import Tensor
 from vllm.lora.layers import FusedMoEWithLoRA
+from vllm.model_executor.layers.fused_moe import MoERunner
 
-from lorahost.engine.worker.lora.context import LoRAContext, ModuleTensors, SlotAssignment
-
-_Matrices = tuple[list[Tensor], list[Tensor]]
-# vLLM's w1, w2 and w3
-_ORDER = ("gate", "down", "up")
+from lorahost.engine.worker.cpu.experts import CpuExperts, ExpertPairs, UnknownKernel
+from lorahost.engine.worker.lora.context import CannotAdapt, LoRAContext, ModuleTensors, SlotAssignment
+from lorahost.engine.worker.lora.low_rank import fill_corner
+from lorahost.engine.worker.trace.loader import Placement
 
 
 class AdaptedExperts:
-    """The experts of one mixture layer."""
+    """The experts of one mixture layer. vLLM's w13 has two halves, each with an A matrix of its own."""
 
-    def __init__(self, layer: FusedMoEWithLoRA, context: LoRAContext) -> None:
-        self._layer, self._context = layer, context
-        experts, _, inner = layer.w2_lora_a_stacked[0].shape[1:]
-        self.shapes: list[tuple[int, ...]] = [(experts, inner * layer.tp_size, layer.hidden_size)]
+    def __init__(
+        self, runner: MoERunner, w13: Placement, w2: Placement, shape: tuple[int, ...], context: LoRAContext
+    ) -> None:
+        self._context = context
         self.refused: dict[str, str] = {}
+        self._read_placements(w13, w2, shape)
+        config = runner.moe_config
+        sizes = (config.num_local_experts, config.hidden_dim, config.intermediate_size_per_partition)
+        if sizes != w2.shape or config.moe_parallel_config.enable_eplb:
+            raise CannotAdapt("vLLM pads these experts, or moves them between devices as it runs")
+        self._cpu: CpuExperts | None = None
+        # What takes the runner's place in the model.
+        self.module: MoERunner | FusedMoEWithLoRA = runner
+        try:
+            if context.cpu_punica:
+                self._cpu = CpuExperts(runner.routed_experts, context.cpu_punica, context.slots)
+            else:
+                self.module = FusedMoEWithLoRA(runner)
+                self.module.create_lora_weights(context.slots, context.lora_config)
+                self.module.set_mapping(context.punica)
+        except (UnknownKernel, AssertionError) as error:
+            raise CannotAdapt(f"vLLM's kernel for these experts takes no adapters ({error})") from None
 
-    def pack(self, members: list[ModuleTensors]) -> _Matrices:
-        a, b = ([self._context.for_engine(members[0][f"{name}_{part}"]) for name in _ORDER] for part in "ab")
-        return a, b
+    def _read_placements(self, w13: Placement, w2: Placement, shape: tuple[int, ...]) -> None:
+        _, inner, hidden = shape
+        whole = all(
+            len(one.blocks) == 1 and len(one.shape) == 3 and one.columns.min() >= 0 for one in (w13, w2)
+        )
+        if not whole or w13.shape[0] != w2.shape[0] or w13.shape[1] % 2:
+            raise CannotAdapt("vLLM pads these experts, or keeps other layers among them")
+        # By local expert, then by half of w13, then by row.
+        up_rows, down_rows = (
+            w13.blocks[0].rows.view(w13.shape[0], 2, -1),
+            w2.blocks[0].rows.view(w2.shape[:2]),
+        )
+        self._experts = down_rows[:, 0] // hidden
+        halves = up_rows[0, :, 0] % (2 * inner) // inner
+        self._names = [("gate", "up")[half] for half in halves.tolist()]
+        self._rows = [*(up_rows[0] % inner), down_rows[0] % hidden]
+        self._columns = [w13.columns, w13.columns, w2.columns]
+        expected_up = (self._experts[:, None, None] * 2 + halves[:, None]) * inner + up_rows[0] % inner
+        expected_down = self._experts[:, None] * hidden + self._rows[2]
+        if not (torch.equal(up_rows, expected_up) and torch.equal(down_rows, expected_down)):
+            raise CannotAdapt("vLLM mixes the rows of these experts' projections")
 
-    def set_slot(self, assignment: SlotAssignment, packed: _Matrices | None) -> None:
-        if packed:
-            self._layer.set_lora(assignment.slot, *packed)
-        else:
-            self._layer.reset_lora(assignment.slot)
+    def pack(self, modules: dict[str, ModuleTensors]) -> ExpertPairs:
+        (parts,) = modules.values()
+        cast = self._context.for_engine
+        return [
+            (
+                cast(parts[f"{name}_a"][self._experts][..., columns]),
+                cast(parts[f"{name}_b"][self._experts][:, rows]),
+            )
+            for name, rows, columns in zip([*self._names, "down"], self._rows, self._columns, strict=True)
+        ]
+
+    def set_slot(self, assignment: SlotAssignment, packed: ExpertPairs | None) -> None:
+        if self._cpu:
+            self._cpu.pairs[assignment.slot] = packed
+            return
+        layer = cast(FusedMoEWithLoRA, self.module)
+        layer.adapter_enabled[assignment.slot] = packed is not None
+        stacks = zip(
+            (*layer.w13_lora_a_stacked, *layer.w2_lora_a_stacked),
+            (*layer.w13_lora_b_stacked, *layer.w2_lora_b_stacked),
+            strict=True,
+        )
+        for index, (a_stack, b_stack) in enumerate(stacks):
+            a: Tensor | None = None
+            b: Tensor | None = None
+            if packed:
+                # These two take a rank's share under option.fully_sharded_loras, and otherwise all.
+                a, b = packed[index]
+                a, b = (a, layer._slice_w2_b(b)) if index == 2 else (_own_ranks(a, a_stack, layer), b)
+            fill_corner(a_stack[assignment.slot], a)
+            fill_corner(b_stack[assignment.slot], b)
+
+
+def _own_ranks(a: Tensor, stack: Tensor, layer: FusedMoEWithLoRA) -> Tensor:
+    start = layer.tp_rank * stack.shape[2] if layer.fully_sharded else 0
+    return a[:, start : start + stack.shape[2]]

@@ -1,65 +1,95 @@
 """Adapters on one of vLLM's linear layers, which may hold several of transformers' projections."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.config import LoRAConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.lora import layers
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
-from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 
 from lorahost.adapter_features import Feature
 from lorahost.adapters.limits import SHARED_INPUT
+from lorahost.checkpoint.layout import Layout
 from lorahost.engine import patch_table
-from lorahost.engine.worker.cpu.punica import LoRAPool, PackedMatrices
-from lorahost.engine.worker.lora.context import LoRAContext, ModuleTensors, SlotAssignment
+from lorahost.engine.worker.lora.context import CannotAdapt, LoRAContext, ModuleTensors, SlotAssignment
+from lorahost.engine.worker.lora.low_rank import attach_pairs
+from lorahost.engine.worker.trace.loader import Placement
 
 _IDENTITY_ROWS = 512
+# Each slice reserves an A matrix in every slot.
+_MOST_SLICES = 8
+# By the `forward` that they stand in for: the usual class, and that for option.fully_sharded_loras.
+_LORA_CLASSES: dict[object, tuple[type[BaseLinearLayerWithLoRA], ...]] = {
+    ColumnParallelLinear.forward: (
+        layers.ColumnParallelLinearWithLoRA,
+        layers.ColumnParallelLinearWithShardedLoRA,
+    ),
+    RowParallelLinear.forward: (layers.RowParallelLinearWithLoRA, layers.RowParallelLinearWithShardedLoRA),
+}
 
-_Matrices = Tensor | list[Tensor]
+
+def wrap_linear(module: nn.Module, config: LoRAConfig, *, is_text: bool) -> BaseLinearLayerWithLoRA:
+    """The module inside one of vLLM's LoRA layers, which has no slots until `AdaptedLinear` adds them."""
+    is_linear = isinstance(module, (ColumnParallelLinear, RowParallelLinear, ReplicatedLinear))
+    if is_linear and (classes := _LORA_CLASSES.get(type(module).forward)):
+        kind = classes[config.fully_sharded_loras and is_text]
+    elif is_linear and (isinstance(module, ReplicatedLinear) or module.tp_size == 1):
+        # This class calls the module's own `forward`, whatever that does.
+        kind = layers.ReplicatedLinearWithLoRA
+    else:
+        raise CannotAdapt(f"vLLM runs it as a {type(module).__name__}, for which it has no LoRA layer")
+    layer = kind(cast(ReplicatedLinear, module))
+    layer.create_lora_weights(0, config)
+    return layer
 
 
 @dataclass
 class _Packed:
     """One adapter's tensors for one linear layer."""
 
-    # A and B, as the CPU's pool takes them or as vLLM's layer does: for a fused one, a list of each.
-    low_rank: PackedMatrices | tuple[_Matrices, _Matrices] | None
-    # Each projection's parts on this rank, kept until `vectors` is computed from them.
+    low_rank: object | None
+    # Each slice's parts, kept until `vectors` is computed from them.
     members: list[ModuleTensors] | None
     vectors: ModuleTensors
 
 
 class AdaptedLinear:
-    """A linear layer with LoRA, DoRA, IA3 and biases.
+    """A linear layer with LoRA, DoRA, IA3 and biases. Each block of its placement is one slice.
 
     y = (1 + output_gain) * layer((1 + input_gain) * x) + shift, with the three looked up by slot.
     Gains are kept without the 1, which would cost a 16-bit type most of its precision.
     """
 
-    def __init__(self, layer: BaseLinearLayerWithLoRA, context: LoRAContext) -> None:
+    def __init__(
+        self,
+        layer: BaseLinearLayerWithLoRA,
+        placement: Placement,
+        layout: Layout,
+        context: LoRAContext,
+        *,
+        in_encoder: bool,
+    ) -> None:
         self._layer, self._base, self._context = layer, layer.base_layer, context
-        self._sizes = list(layer.output_slices)
+        self._modules = [(block.source or "").removesuffix(".weight") for block in placement.blocks]
+        self._rows = [_as_slice(block.rows) for block in placement.blocks]
+        self._columns = _as_slice(placement.columns)
+        self._sizes = [len(block.rows) for block in placement.blocks]
         self._is_row_parallel = isinstance(self._base, RowParallelLinear)
-        self.shapes: list[tuple[int, ...]] = [(size, self._base.input_size) for size in self._full_sizes()]
-        self.refused: dict[str, str] = {}
-        if len(self._sizes) > 1:
-            self.refused["input_scale"] = SHARED_INPUT
-        self._pool = None
-        if context.on_cpu:
-            rank = context.lora_config.max_lora_rank
-            self._pool = LoRAPool(context.slots, rank, layer.input_size, self._sizes, context.dtype)
-            patch_table.CPU_STACKED_MATRICES.apply_to(layer, self._pool)
-
-        self._vectors: ModuleTensors = {}
         self._bias = cast(Tensor | None, self._base.bias)
         self._has_bias = self._bias is not None
+        self.refused = self._check(placement, layout)
+        self._slots = context.encoder_slots if in_encoder else context.token_slots
+        self._pairs = attach_pairs(layer, self._sizes, context, in_encoder=in_encoder)
+
+        self._vectors: ModuleTensors = {}
         scaling = Feature.DORA if context.has(Feature.DORA) else Feature.IA3
         if context.has(Feature.DORA, Feature.IA3):
             self._vectors["output_gain"] = context.per_slot(scaling, sum(self._sizes))
-        if context.has(Feature.IA3) and not self.refused:
+        if context.has(Feature.IA3) and "input_scale" not in self.refused:
             self._vectors["input_gain"] = context.per_slot(Feature.IA3, layer.input_size)
         if context.has(Feature.BIAS) or (self._vectors and self._has_bias):
             self._vectors["shift"] = context.per_slot(
@@ -71,9 +101,25 @@ class AdaptedLinear:
             self._inner = layer.apply
             patch_table.LINEAR_APPLY.apply_to(layer, self.apply)
 
+    def _check(self, placement: Placement, layout: Layout) -> dict[str, str]:
+        """Returns the parts that cannot be applied here, with the reason, or refuses the whole layer."""
+        specs = [layout.modules[name] for name in self._modules if name]
+        outputs = getattr(self._base, "output_size_per_partition", self._base.output_size)
+        if placement.shape != (outputs, self._layer.input_size):
+            raise CannotAdapt("its quantised form has another shape in vLLM")
+        if len(self._sizes) > _MOST_SLICES:
+            raise CannotAdapt("vLLM interleaves its rows with those of other layers")
+        inputs = len(placement.columns) * (self._layer.tp_size if self._is_row_parallel else 1)
+        if any(spec.shape[1] != inputs for spec in specs) or int(placement.columns.min()) < 0:
+            raise CannotAdapt("vLLM pads its inputs, or shares them out among several layers")
+        refused = {"input_scale": SHARED_INPUT} if len(set(self._modules)) > 1 else {}
+        if any(spec.has_bias for spec in specs) and not self._has_bias:
+            refused["output_scale"] = "vLLM adds this layer's bias elsewhere, where IA3 cannot scale it"
+        return refused
+
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         in_use, vectors = self._context.in_use, self._vectors
-        slots = self._context.token_slots(x.shape[-2])
+        slots = self._slots(x.shape[-2])
         scales = Feature.DORA in in_use or Feature.IA3 in in_use
         if Feature.IA3 in in_use and "input_gain" in vectors:
             x = torch.addcmul(x, x, vectors["input_gain"][slots])
@@ -84,26 +130,24 @@ class AdaptedLinear:
             y = y + vectors["shift"][slots]
         return y
 
-    def pack(self, members: list[ModuleTensors]) -> _Packed:
-        a, b = ([self._cast(own.get(part)) for own in members] for part in "ab")
-        low_rank: PackedMatrices | tuple[_Matrices, _Matrices] | None = None
-        if any(matrix is not None for matrix in a):
-            if self._pool:
-                low_rank = self._pool.pack(self._own_columns(a), self._own_rows(b))
-            else:
-                # vLLM takes None for a projection that has no pair, although its types do not say so.
-                low_rank = cast(tuple[_Matrices, _Matrices], (a, b) if len(members) > 1 else (a[0], b[0]))
-        plain = all(own.keys() <= {"a", "b"} for own in members)
-        return _Packed(low_rank, None if plain else self._own_parts(members), {})
+    def pack(self, modules: dict[str, ModuleTensors]) -> _Packed:
+        members = [
+            {
+                part: tensor[..., self._columns] if part in ("a", "input_scale") else tensor[rows]
+                for part, tensor in modules.get(name, {}).items()
+            }
+            for name, rows in zip(self._modules, self._rows, strict=True)
+        ]
+        a, b = (
+            [own[part].to(self._context.dtype) if part in own else None for own in members] for part in "ab"
+        )
+        low_rank = self._pairs.pack(a, b) if any(matrix is not None for matrix in a) else None
+        if all(own.keys() <= {"a", "b"} for own in members):
+            return _Packed(low_rank, None, {})
+        return _Packed(low_rank, [{part: own[part].clone() for part in own} for own in members], {})
 
     def set_slot(self, assignment: SlotAssignment, packed: _Packed | None) -> None:
-        low_rank = packed.low_rank if packed else None
-        if self._pool:
-            self._pool.put(assignment.slot, cast(PackedMatrices | None, low_rank))
-        elif low_rank and not isinstance(low_rank, PackedMatrices):
-            self._layer.set_lora(assignment.slot, *low_rank)
-        else:
-            self._layer.reset_lora(assignment.slot)
+        self._pairs.put(assignment.slot, packed.low_rank if packed else None)
         if packed and packed.members:
             # Here rather than in `pack`, as it runs the base layer and talks to the other ranks.
             packed.vectors, packed.members = self._compute_gain_and_shift(packed.members), None
@@ -163,38 +207,8 @@ class AdaptedLinear:
         y: Tensor = self._base.quant_method.apply(self._base, x, bias)
         return y.float()
 
-    def _own_parts(self, members: list[ModuleTensors]) -> list[ModuleTensors]:
-        own: list[ModuleTensors] = [{} for _ in members]
-        for part in {part for member in members for part in member}:
-            whole = [member.get(part) for member in members]
-            if part in ("a", "input_scale"):
-                cut = self._own_columns([t if t is None else t.view(-1, t.shape[-1]) for t in whole])
-            else:
-                cut = self._own_rows([t if t is None else t.view(len(t), -1) for t in whole])
-            for parts, tensor in zip(own, cut, strict=True):
-                if tensor is not None:
-                    parts[part] = (tensor if part in ("a", "b") else tensor.flatten()).clone()
-        return own
 
-    def _own_columns(self, matrices: Sequence[Tensor | None]) -> list[Tensor | None]:
-        return [matrix if matrix is None else self._layer.slice_lora_a(matrix) for matrix in matrices]
-
-    def _own_rows(self, matrices: Sequence[Tensor | None]) -> list[Tensor | None]:
-        if len(matrices) > 1:
-            return list(self._layer.slice_lora_b(list(matrices)))
-        return [matrix if matrix is None else self._layer.slice_lora_b(matrix) for matrix in matrices]
-
-    def _cast(self, tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else self._context.for_engine(tensor)
-
-    def _full_sizes(self) -> list[int]:
-        sizes = source_sizes(self._base)
-        return sizes if len(self._sizes) > 1 else [sum(sizes)]
-
-
-def source_sizes(layer: LinearBase) -> list[int]:
-    """The rows of each projection in the checkpoint. vLLM's own count includes repeated key-value heads."""
-    if isinstance(layer, QKVParallelLinear):
-        copies = (1, layer.num_kv_head_replicas, layer.num_kv_head_replicas)
-        return [size // count for size, count in zip(layer.output_sizes, copies, strict=True)]
-    return list(getattr(layer, "output_sizes", None) or [layer.output_size])
+def _as_slice(indices: Tensor) -> Tensor | slice:
+    """A slice where they are consecutive, as indexing with one copies nothing."""
+    start = int(indices[0])
+    return slice(start, start + len(indices)) if bool((indices.diff() == 1).all()) else indices

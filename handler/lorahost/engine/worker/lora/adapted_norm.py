@@ -1,71 +1,154 @@
-"""A norm whose weight an adapter may replace."""
+"""A norm whose weight and bias an adapter may replace."""
 
+import copy
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from torch.utils._pytree import tree_map_only
+from vllm.distributed import get_tp_group
 
 from lorahost.adapter_features import Feature
 from lorahost.engine import patch_table
-from lorahost.engine.worker.lora.context import LoRAContext, ModuleTensors, SlotAssignment
+from lorahost.engine.worker.lora.context import CannotAdapt, LoRAContext, ModuleTensors, SlotAssignment
+from lorahost.engine.worker.trace.calls import TOKENS, Call
+from lorahost.engine.worker.trace.loader import MODEL_ERRORS, Placement
 
-PlainNorm = RMSNorm | GemmaRMSNorm | nn.LayerNorm
-_FORWARD_PATCHES = {
-    RMSNorm: patch_table.RMS_NORM_FORWARD,
-    GemmaRMSNorm: patch_table.GEMMA_NORM_FORWARD,
-    nn.LayerNorm: patch_table.LAYER_NORM_FORWARD,
-}
-
-
-def is_plain_norm(module: nn.Module) -> TypeGuard[PlainNorm]:
-    """Whether it is a norm whose arithmetic `AdaptedNorm` knows. A subclass may compute anything."""
-    weight = getattr(module, "weight", None)
-    known = type(module) in _FORWARD_PATCHES and isinstance(weight, nn.Parameter)
-    return known and getattr(module, "variance_size_override", None) is None
+_Packed = tuple[Tensor, Tensor]
 
 
 class AdaptedNorm:
-    """A norm that computes the rows of some slots again, with the weight that their adapter saved."""
+    """A norm that computes the rows of some slots again, with the weight and bias that their adapter saved.
 
-    def __init__(self, module: PlainNorm, context: LoRAContext) -> None:
-        self._module, self._context = module, context
-        self.shapes = [tuple(module.weight.shape)]
+    It may be any module whose output is unit(x) * (weight + offset) + bias, which is checked with numbers.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        weight: Placement,
+        bias: Placement | None,
+        calls: list[Call],
+        context: LoRAContext,
+    ) -> None:
+        self._context = context
         self.refused: dict[str, str] = {}
-        # Gemma's norms multiply by one plus their weight.
-        self._offset = 1.0 if isinstance(module, GemmaRMSNorm) else 0.0
-        if context.has(Feature.NORMS):
-            self._weights = context.per_slot(Feature.NORMS, *module.weight.shape, dtype=torch.float32)
-            self._replaced = context.per_slot(Feature.NORMS, 1, dtype=torch.bool)
-            self._inner: Callable[..., Any] = module.forward
-            _FORWARD_PATCHES[type(module)].apply_to(module, self.forward)
+        if len(weight.shape) != 1 or len(weight.blocks) != 1:
+            raise CannotAdapt("vLLM keeps its weight together with other values")
+        self._rows = weight.blocks[0].rows
+        if bias is None or len(bias.blocks) != 1 or not torch.equal(bias.blocks[0].rows, self._rows):
+            self.refused["norm_bias"] = "vLLM does not keep its bias as it keeps its weight"
+        if not context.has(Feature.NORMS):
+            return
+        in_encoder = calls[0].is_for_image
+        self._slots = context.encoder_slots if in_encoder else context.token_slots
+        self._axis, self._rows_per_token = (0, 1) if in_encoder else _token_axis(calls)
+        self._offset, self._unit, self._share = _unit_norm(module, calls[0])
+        own_weight, own_bias = cast(Tensor, module.weight).detach(), getattr(module, "bias", None)
+        own_bias = torch.zeros_like(own_weight) if own_bias is None else own_bias.detach()
+        self._originals = own_weight.float().cpu(), own_bias.float().cpu()
+        self._weights, self._biases = (
+            context.per_slot(Feature.NORMS, len(self._rows[self._share]), dtype=torch.float32)
+            for _ in range(2)
+        )
+        self._replaced = context.per_slot(Feature.NORMS, 1, dtype=torch.bool)
+        self._inner: Callable[..., Any] = module.forward
+        patch_table.NORM_FORWARD.apply_to(module, self.forward)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        if residual is None:
-            return self._replace(self._inner(x), x)
-        y, summed = self._inner(x, residual)
-        return self._replace(y, summed), summed
+    def forward(self, *arguments: Any, **named: Any) -> Any:
+        if Feature.NORMS not in self._context.in_use:
+            return self._inner(*arguments, **named)
+        unit = _normed(self._unit, arguments, named)
+        result = self._inner(*arguments, **named)
+        y = result if isinstance(result, Tensor) else result[0]
+        slots = self._slots(y.shape[self._axis] // self._rows_per_token)
+        if self._rows_per_token > 1:
+            slots = slots.repeat_interleave(self._rows_per_token)
+        slots = slots.view(-1, *[1] * (y.ndim - self._axis - 2))
+        own = torch.addcmul(self._biases[slots], unit, self._weights[slots])
+        y = torch.where(self._replaced[slots], own.to(y.dtype), y)
+        return y if isinstance(result, Tensor) else (y, *result[1:])
 
-    def pack(self, members: list[ModuleTensors]) -> Tensor:
-        return members[0]["weight"].float() + self._offset
+    def pack(self, modules: dict[str, ModuleTensors]) -> _Packed:
+        (parts,) = modules.values()
+        weight, bias = (
+            parts[name].float()[self._rows] if name in parts else original
+            for name, original in zip(("weight", "norm_bias"), self._originals, strict=True)
+        )
+        return weight[self._share] + self._offset, bias[self._share]
 
-    def set_slot(self, assignment: SlotAssignment, packed: Tensor | None) -> None:
+    def set_slot(self, assignment: SlotAssignment, packed: _Packed | None) -> None:
         self._replaced[assignment.slot].fill_(packed is not None)
         if packed is not None:
-            self._weights[assignment.slot].copy_(packed, non_blocking=True)
+            self._weights[assignment.slot].copy_(packed[0], non_blocking=True)
+            self._biases[assignment.slot].copy_(packed[1], non_blocking=True)
 
-    def _replace(self, y: Tensor, x: Tensor) -> Tensor:
-        if Feature.NORMS not in self._context.in_use:
-            return y
-        # Norms of attention heads have a dimension between the tokens and the weight's.
-        slots = self._context.token_slots(x.shape[0]).view(-1, *[1] * (x.ndim - 2))
-        if isinstance(self._module, nn.LayerNorm):
-            own = (
-                nn.functional.layer_norm(x.float(), x.shape[-1:], eps=self._module.eps) * self._weights[slots]
-            )
-            own = own if self._module.bias is None else own + self._module.bias
+
+def _token_axis(calls: list[Call]) -> tuple[int, int]:
+    """The dimension of the norm's input that runs over the tokens, and how many rows each has in it."""
+    found = set()
+    for x in (call.input for call in calls):
+        if TOKENS in x.shape[:-1]:
+            found.add((x.shape.index(TOKENS), 1))
+        elif (
+            x._base is not None
+            and x._base.shape[0] == TOKENS
+            and x._base.numel() == x.numel()
+            and x.is_contiguous()
+        ):
+            # A flat view of a tensor that has the tokens first.
+            found.add((0, len(x) // TOKENS) if len(x) % TOKENS == 0 else (-1, 0))
         else:
-            unit = nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self._module.variance_epsilon)
-            own = unit * self._weights[slots]
-        return torch.where(self._replaced[slots], own.to(y.dtype), y)
+            found.add((-1, 0))
+    if len(found) > 1 or (-1, 0) in found:
+        raise CannotAdapt("vLLM calls it on rows whose tokens cannot be told apart")
+    return found.pop()
+
+
+def _unit_norm(module: nn.Module, call: Call) -> tuple[float, nn.Module, slice]:
+    """What the module adds to its weight (1 in Gemma's), a copy that scales by 1, and the weights in use.
+
+    A norm over all heads has the whole weight on every rank, and returns that rank's share.
+    """
+    random = torch.Generator().manual_seed(0)
+
+    def noise(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=random).to(like) if like.is_floating_point() else like
+
+    try:
+        weight = noise(cast(Tensor, module.weight))
+        bias = noise(weight) if getattr(module, "bias", None) is not None else torch.zeros_like(weight)
+        arguments, named = tree_map_only(Tensor, noise, (call.arguments, call.named))
+        expected = _normed(_copy_with(module, weight, bias), arguments, named)
+        width = expected.shape[-1]
+        start = get_tp_group().rank_in_group * width % len(weight)
+        share = slice(start, start + width)
+        for offset in (0.0, 1.0):
+            unit = _copy_with(module, torch.full_like(weight, 1 - offset), torch.zeros_like(bias))
+            found = _normed(unit, arguments, named) * (weight[share].float() + offset) + bias[share]
+            if (found - expected).norm() < 0.02 * expected.norm():
+                return offset, unit, share
+    except MODEL_ERRORS as error:
+        raise CannotAdapt(
+            f"vLLM's {type(module).__name__} cannot run with another weight ({error})"
+        ) from None
+    raise CannotAdapt(f"vLLM's {type(module).__name__} does more with its weight than to scale by it")
+
+
+def _copy_with(module: nn.Module, weight: Tensor, bias: Tensor) -> nn.Module:
+    parameters = {"weight": weight, "bias": bias}
+    replaced = {
+        id(own): nn.Parameter(parameters[name], requires_grad=False)
+        for name, own in module.named_parameters()
+        if name in parameters
+    }
+    return copy.deepcopy(module, replaced)
+
+
+def _normed(module: nn.Module, arguments: Any, named: Any) -> Tensor:
+    """The module's first output, in float32. It gets copies, as vLLM's norms overwrite their inputs."""
+    arguments, named = tree_map_only(Tensor, torch.clone, (arguments, named))
+    result = module.forward(*arguments, **named)
+    y: Tensor = result if isinstance(result, Tensor) else result[0]
+    return y.float()

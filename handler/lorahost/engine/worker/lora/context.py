@@ -28,16 +28,18 @@ class SlotAssignment(NamedTuple):
     vocabulary_slot: int | None = None
 
 
+class CannotAdapt(Exception):
+    """Why adapters cannot change a layer. It completes "Its tensors for ... would go unused: "."""
+
+
 class AdaptedLayer(Protocol[Packed]):
     """A layer that adapters can change. Its members are the modules of transformers' that it stands for."""
 
-    # The shape of each member.
-    shapes: list[tuple[int, ...]]
     # Part -> why it cannot be applied here.
     refused: dict[str, str]
 
-    def pack(self, members: list[ModuleTensors]) -> Packed:
-        """Casts and lays out an adapter's tensors for `set_slot`. Runs outside the engine's thread."""
+    def pack(self, modules: dict[str, ModuleTensors]) -> Packed:
+        """Lays out an adapter's tensors for its members, for `set_slot`. Runs outside the engine's thread."""
 
     def set_slot(self, assignment: SlotAssignment, packed: Packed | None) -> None:
         """Copies an adapter into its slot. With None, that slot leaves this layer as the base has it."""
@@ -67,6 +69,8 @@ class LoRAContext:
         self.reserved_bytes: Counter[Feature] = Counter()
         # A CPU step skips what none of its adapters uses. A captured graph must always do everything.
         self.in_use: frozenset[Feature] = frozenset(self.slot_config.features)
+        # The slot of the images that are being encoded; -1 for the base.
+        self.encoder_slot = -1
         self._mapping = LoRAMapping((), ())
         self._mapped_slots: list[int | None] = []
         self._scored: Tensor | None = None
@@ -98,6 +102,19 @@ class LoRAContext:
     def token_slots(self, count: int) -> Tensor:
         """The slot of each token of the running step; -1 for the base."""
         return self.punica._token_lora_indices[:count]
+
+    def encoder_slots(self, _count: int) -> Tensor:
+        """The one slot of all the rows that the image encoder is given."""
+        return torch.full([1], self.encoder_slot, device=self.device)
+
+    @contextmanager
+    def encoding_for(self, lora_id: int) -> Iterator[None]:
+        """Marks the block in which the image encoder runs for that adapter, or with 0 for the base."""
+        self.encoder_slot = self.slot_ids.index(lora_id) if lora_id else -1
+        try:
+            yield
+        finally:
+            self.encoder_slot = -1
 
     def head_slots(self, count: int) -> Tensor:
         """The slot of each row that the head is given; -1 for the base."""

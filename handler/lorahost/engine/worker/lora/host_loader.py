@@ -49,17 +49,17 @@ def read_into_host(path: str, digest: str, model: AdaptedModel) -> HostAdapter:
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
     summary = Summary.model_validate_json(header.pop("__metadata__")["lorahost"])
-    members: dict[AnyAdaptedLayer, dict[int, ModuleTensors]] = defaultdict(lambda: defaultdict(dict))
+    members: dict[AnyAdaptedLayer, dict[str, ModuleTensors]] = defaultdict(lambda: defaultdict(dict))
     for key, item in header.items():
         module, _, part = key.partition(":")
         # Other pipeline stages hold the modules that are not found; registration checked that one does.
-        if module and (found := model.find(module)):
+        for layer in model.layers.get(module, ()):
             (name, width), (begin, end) = DTYPES[item["dtype"]], item["data_offsets"]
             flat = torch.frombuffer(
                 data, dtype=getattr(torch, name), count=(end - begin) // width, offset=start + begin
             )
-            members[found.layer][found.member][part] = flat.view(item["shape"])
-    packed = {layer: layer.pack([own[i] for i in range(len(layer.shapes))]) for layer, own in members.items()}
+            members[layer][module][part] = flat.view(item["shape"])
+    packed = {layer: layer.pack(own) for layer, own in members.items()}
     return HostAdapter(summary.vocab_size, frozenset(summary.features), packed)
 
 

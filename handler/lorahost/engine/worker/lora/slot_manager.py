@@ -12,7 +12,6 @@ from vllm.config import VllmConfig
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.punica_wrapper import PunicaWrapperBase, get_punica_wrapper
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.models import supports_lora
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from lorahost.adapter_features import Feature
@@ -22,7 +21,6 @@ from lorahost.engine.worker.lora.adapted_model import AdaptedModel
 from lorahost.engine.worker.lora.context import AnyAdaptedLayer, LoRAContext, SlotAssignment
 from lorahost.engine.worker.lora.host_loader import HostAdapter, lower_thread_priority, read_into_host
 from lorahost.engine.worker_env import SlotConfig
-from lorahost.errors import SettingsError
 
 
 def make_punica(config: VllmConfig, device: torch.device) -> PunicaWrapperBase:
@@ -36,15 +34,11 @@ class SlotManager:
     """One worker's adapters: those in host memory, and the active ones, which have a device slot."""
 
     def __init__(self, model: nn.Module, config: VllmConfig, device: torch.device) -> None:
-        if not supports_lora(model):
-            raise SettingsError(
-                f"vLLM has no LoRA support for {type(model).__name__}. Set option.enable_lora=false."
-            )
         slot_config = SlotConfig.of(config.additional_config)
         assert slot_config and config.lora_config, "the server sets both when it turns LoRA on"
         self.context = LoRAContext(make_punica(config, device), config.lora_config, slot_config, device)
         with torch.no_grad():
-            self.model = AdaptedModel(model, self.context)
+            self.model = AdaptedModel(model, config, self.context)
         self.pins = PinAdapters(frozenset(), frozenset())
         # These two are by LoRA id. The second has the least recently used first.
         self._host: dict[int, Future[HostAdapter]] = {}
@@ -103,6 +97,7 @@ class SlotManager:
         return default_rank
 
     def supports_tower_connector_lora(self) -> bool:
+        """False, as vLLM's way needs each model to count its encoder's rows. `hooks` has ours."""
         return False
 
     def _activate(self, lora_id: int, adapter: HostAdapter, keep: Collection[int]) -> None:

@@ -1,0 +1,119 @@
+"""Runs the model once on a few tokens, and its image encoder on one image, to see which layers they call."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.forward_context import set_forward_context
+from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.utils import group_and_batch_mm_kwargs
+
+from lorahost.engine.sample_image import sample_image
+
+# A prime, and no size that models use, so a dimension of this extent counts tokens.
+TOKENS = 13
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a module."""
+
+    arguments: tuple[Any, ...]
+    named: dict[str, Any]
+    # Whether the image encoder made it, rather than the language model.
+    is_for_image: bool
+
+    @property
+    def input(self) -> Tensor:
+        return next(one for one in (*self.arguments, *self.named.values()) if isinstance(one, Tensor))
+
+
+class _Calls:
+    """The calls of the watched modules so far."""
+
+    def __init__(self) -> None:
+        self.by_module: dict[nn.Module, list[Call]] = defaultdict(list)
+        self.is_for_image = False
+
+    def add(self, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        self.by_module[module].append(Call(arguments, named, self.is_for_image))
+
+
+class _RecordingPunica:
+    """A Punica wrapper for one layer, which sees just the calls in which an adapter would be applied."""
+
+    def __init__(self, calls: _Calls, layer: nn.Module) -> None:
+        self._add = partial(calls.add, layer, named={})
+
+    def add_lora_linear(self, y: Tensor, x: Tensor, *_: object, **__: object) -> Tensor:
+        # Only the shape, as an encoder's activations are large.
+        self._add((x.to("meta"),))
+        # Without a KV cache, attention returns whatever its memory held. No router must get that.
+        return y.zero_()
+
+    add_shrink = add_lora_linear
+
+    def add_expand(self, y: Tensor, *_: object, **__: object) -> Tensor:
+        return y.zero_()
+
+
+def observe_calls(
+    model: nn.Module, modules: Iterable[nn.Module], config: VllmConfig, device: torch.device
+) -> dict[nn.Module, list[Call]]:
+    """The calls of each of these modules. Layers of vLLM's LoRA classes need a Punica wrapper afterwards."""
+    calls, takes_media = _Calls(), config.model_config.supports_multimodal_inputs
+    with ExitStack() as hooks, torch.inference_mode(False), torch.no_grad():
+        for module in modules:
+            if isinstance(module, BaseLayerWithLoRA):
+                module.set_mapping(_RecordingPunica(calls, module))
+            else:
+                hooks.enter_context(module.register_forward_pre_hook(calls.add, with_kwargs=True))
+        with set_forward_context(None, config, num_tokens=TOKENS, skip_compiled=True):
+            _run_on_tokens(model, config, device, embeds_first=takes_media)
+        if takes_media and get_pp_group().is_first_rank:
+            calls.is_for_image = True
+            _run_on_image(model, config, device)
+    return calls.by_module
+
+
+def _run_on_tokens(model: Any, config: VllmConfig, device: torch.device, *, embeds_first: bool) -> None:
+    """Calls the model as vLLM's model runners do when they profile it."""
+    model_config, stages = config.model_config, get_pp_group()
+    ids, positions = (
+        torch.zeros(TOKENS, dtype=torch.int32, device=device),
+        torch.arange(TOKENS, device=device),
+    )
+    inputs: dict[str, Any] = {"input_ids": ids, "inputs_embeds": None, "intermediate_tensors": None}
+    if model_config.uses_mrope:
+        positions = positions.repeat(model_config.mrope_num_dims, 1)
+    if not stages.is_first_rank:
+        inputs["intermediate_tensors"] = model.make_empty_intermediate_tensors(
+            batch_size=TOKENS, dtype=model_config.dtype, device=device
+        )
+    elif embeds_first:
+        no_image = torch.zeros(TOKENS, dtype=torch.bool, device=device)
+        inputs["inputs_embeds"] = model.embed_input_ids(ids, multimodal_embeddings=[], is_multimodal=no_image)
+        inputs["input_ids"] = ids if requires_raw_input_tokens(model) else None
+    hidden = model(positions=positions, **inputs)
+    if stages.is_last_rank:
+        model.compute_logits(hidden[:1])
+
+
+def _run_on_image(model: Any, config: VllmConfig, device: torch.device) -> None:
+    processor = MULTIMODAL_REGISTRY.create_processor(config.model_config)
+    if not processor.info.allowed_mm_limits.get("image"):
+        return
+    text = processor.dummy_inputs.get_dummy_text({"image": 1})
+    processed = processor(text, processor.info.parse_mm_data({"image": [sample_image()]}))
+    items = [("image", cast(Any, item)) for item in processed["mm_kwargs"]["image"]]
+    for _, _, inputs in group_and_batch_mm_kwargs(items, device=device):
+        model.embed_multimodal(**inputs)
