@@ -70,6 +70,7 @@ def shard(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
+    images: Annotated[bool, Option("--images", help="Include the image encoder, for option.images.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Write into a DEST that is not empty.")] = False,
 ) -> None:
     """Cut a model into chunks that each rank loads straight into memory."""
@@ -86,6 +87,7 @@ def shard(
         load_format="auto",
         dtype=dtype,
         trust_remote_code=trust_remote_code or None,
+        images=images or None,
     )
     with tempfile.TemporaryDirectory() as empty, _progress() as progress:
         settings = read_settings(Path(source if is_folder else empty), flags=flags)

@@ -68,6 +68,8 @@ class ShardWriter:
             self._copy_adapters(source, staged.parent)
             properties = carried_over(source.read(FILE_NAME, MAX_BYTES), is_trusted=is_trusted) | properties
         self._copy_adapters(own_folder, staged.parent)
+        if settings.images:
+            properties["option.images"] = "true"
         self.storage.write(FILE_NAME, format_properties(_properties_of(manifest) | properties))
         self.storage.write(MANIFEST, manifest.model_dump_json().encode())
         self.storage.delete(UNFINISHED)

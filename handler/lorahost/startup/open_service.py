@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import CODE_FILE
-from lorahost.errors import SettingsError
+from lorahost.errors import EngineError, SettingsError
 from lorahost.preparer.process import PreparerConfig
 from lorahost.service.adapter_service import AdapterService, StartupAdapter
 from lorahost.service.formatters import Formatters, load_formatters
@@ -20,6 +20,18 @@ log = logging.getLogger(__name__)
 
 
 async def open_service(launched: LaunchedEngine) -> Service:
+    """Ends at once if the engine dies meanwhile, when vLLM would leave a call to it waiting for ever."""
+    opening = asyncio.create_task(_open(launched))
+    while not opening.done():
+        failure = launched.engine.failure
+        # A request that the death has failed gets this long to say so itself.
+        await asyncio.wait([opening], timeout=0.25)
+        if failure and opening.cancel():
+            raise EngineError(f"The engine stopped while starting: {failure}")
+    return opening.result()
+
+
+async def _open(launched: LaunchedEngine) -> Service:
     config, phases, metrics = launched.config, launched.phases, Metrics()
     await launched.engine.open()
     formatters = await _base_formatters(config)

@@ -6,6 +6,7 @@ from functools import partial
 
 from lorahost.api.call import Call, Framing
 from lorahost.api.json_body import SMALL_BODY
+from lorahost.api.protocols.chat_images import inline_images
 from lorahost.errors import InvalidRequest
 from lorahost.service.service import Lease, Service
 from lorahost.text import Json
@@ -18,6 +19,8 @@ async def generate_openai(
 ) -> Json | None:
     """Returns the reply, or streams it and returns None."""
     _check_size(service, body)
+    if chat:
+        await inline_images(body, service.settings, call.count_body_bytes)
     parse = partial(lease.session.parse_openai, body, chat=chat)
     request = parse() if call.body_size < SMALL_BODY else await asyncio.to_thread(parse)
     if request.choices > service.settings.max_choices:
