@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
     from lorahost.commands.adapters import AdapterClient
+    from lorahost.settings import Settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 adapters = typer.Typer(no_args_is_help=True, help="List and change the adapters of a running server.")
@@ -133,7 +134,11 @@ def check(
     ] = None,
     deep: Annotated[bool, Option("--deep", help="Read every chunk and verify its checksum.")] = False,
     against_peft: Annotated[
-        bool, Option("--against-peft", help="Run each ADAPTER here and in PEFT.")
+        bool,
+        Option(
+            "--against-peft",
+            help="Run each ADAPTER here and in PEFT; with none, the base and random adapters.",
+        ),
     ] = False,
     prompt: Annotated[list[str] | None, Option(help="A text to compare on. Repeatable.")] = None,
     peft_base: Annotated[str | None, Option(help="The unsharded model, for PEFT.")] = None,
@@ -141,18 +146,9 @@ def check(
     """Say whether a folder will serve, and whether adapters will be accepted."""
     from lorahost.startup.configuration import read_settings
 
-    if against_peft and not sources:
-        raise typer.BadParameter("--against-peft needs an ADAPTER.")
     configured = read_settings(folder)
     if against_peft:
-        from lorahost.commands.check_against_peft import DEFAULT_PROMPTS, compare
-
-        for src, difference, effect in compare(
-            configured, sources or (), prompt or DEFAULT_PROMPTS, peft_base
-        ):
-            typer.echo(
-                f"{src}: largest log-prob difference from PEFT {difference:.2g} (its effect: {effect:.2g})"
-            )
+        _check_against_peft(configured, sources, prompt, peft_base)
         return
     from lorahost.commands.check import check
 
@@ -221,6 +217,27 @@ def remove(name: Name, url: Url = _LOCAL, key: Key = None) -> None:
 
 app.add_typer(adapters, name="adapters")
 app.add_typer(deploy, name="deploy")
+
+
+def _check_against_peft(
+    configured: "Settings", sources: list[str] | None, prompts: list[str] | None, base: str | None
+) -> None:
+    from lorahost.commands.against_peft import compare
+
+    texts, dtype = prompts or compare.DEFAULT_PROMPTS, None
+    if sources:
+        comparisons = compare.compare_adapters(configured, sources, texts, base)
+    else:
+        comparisons, dtype = compare.compare_random(configured, texts, base)
+    for subject, difference, effect in comparisons:
+        scale = "" if effect is None else f" (its effect: {effect:.2g})"
+        typer.echo(f"{subject}: largest log-prob difference from PEFT {difference:.2g}{scale}")
+    if dtype:
+        tolerance = compare.TOLERANCES[dtype]
+        wrong = ", ".join(one.subject for one in comparisons if not one.difference <= tolerance)
+        verdict = f"WRONG: {wrong} beyond" if wrong else "OK: all within"
+        typer.echo(f"{verdict} {tolerance:g}, the tolerance for {dtype}.")
+        raise typer.Exit(bool(wrong))
 
 
 def _given(**flags: object) -> dict[str, str]:

@@ -53,7 +53,7 @@ class AdapterService:
         work: Path,
         metrics: Metrics,
     ) -> None:
-        self._settings = settings
+        self._settings, self.limits = settings, limits
         self.tiers = TieredCache(engine, settings, work, metrics)
         self.loader = CacheLoader(prepare, limits, self.tiers, work, metrics)
         self.catalog = Catalog(settings, self.tiers, self.loader, metrics)

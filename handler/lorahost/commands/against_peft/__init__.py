@@ -1,0 +1,1 @@
+"""`lorahost check --against-peft`: the same prompts through the real engine and through PEFT."""
