@@ -42,6 +42,11 @@ CPU_KV_CACHE_SIZE = _row(
     "On a CPU the KV cache would take most of the machine",
     "vllm.config.cache:CacheConfig.kv_cache_memory_bytes",
 )
+CPU_WHOLE_IMAGES = _row(
+    "server",
+    "Where an image's tokens attend to each other they must share a step, which vLLM ensures only on GPUs",
+    "vllm.config.scheduler:SchedulerConfig.disable_chunked_mm_input",
+)
 
 # Requests and replies
 LORA_INFO_GAUGE = _row(
@@ -143,7 +148,7 @@ LINEAR_APPLY = _row(
 LINEAR_SLICES = _rows(
     "engine",
     "A layer's pairs are laid out as its loader was traced, and on a CPU without padding",
-    "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.",
+    "vllm.lora.layers.replicated_linear:ReplicatedLinearWithLoRA.",
     "n_slices",
     "output_slices",
     "lora_a_stacked",
@@ -226,8 +231,15 @@ CPU_EXPERTS = _row(
 )
 CPU_ROTARY = _row(
     "engine",
-    "The CPU's rotary kernel is wrong for heads that do not lie next to each other in memory",
+    "The CPU's rotary kernel is wrong where a model passes its heads as a dimension of their own",
     "vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward_cpu",
+)
+_CAUSAL_IMAGES = "The CPU's attention is causal within an image, also in models such as Gemma where it is not"
+CPU_ATTENTION_METADATA = _row(
+    "engine", _CAUSAL_IMAGES, "vllm.v1.attention.backends.cpu_attn:CPUAttentionMetadataBuilder.build"
+)
+CPU_ATTENTION = _row(
+    "engine", _CAUSAL_IMAGES, "vllm.v1.attention.backends.cpu_attn:CPUAttentionBackendImpl.forward"
 )
 CPU_GEMM = _row(
     "engine",

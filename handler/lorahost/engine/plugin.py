@@ -2,6 +2,7 @@
 
 import logging
 import os
+import traceback
 
 from lorahost.engine.worker_env import WorkerEnv, current_worker_env
 from lorahost.logs import configure_logging
@@ -39,4 +40,10 @@ class _FailureRecorder(logging.Handler):
         error = record.exc_info[1] if record.exc_info else None
         is_fatal = str(record.msg).startswith(FATAL_MESSAGES)
         if error and is_fatal and os.getpid() != self._server and not self._path.exists():
-            self._path.write_text(str(error) or type(error).__name__)
+            self._path.write_text(str(error) or _describe_silent(error))
+
+
+def _describe_silent(error: BaseException) -> str:
+    """For an exception with no message, such as a bare assertion: the line that raised it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {os.path.basename(frame.filename)}, at `{frame.line}`"

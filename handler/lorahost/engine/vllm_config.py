@@ -57,6 +57,8 @@ def serving_config(
         _refuse_options_that_bypass_adapters(config)
     if settings.images and not config.model_config.is_multimodal_model:
         raise SettingsError("This model has no image encoder. Remove option.images=true.")
+    if cpu and settings.takes_images and config.model_config.is_mm_prefix_lm:
+        patch_table.CPU_WHOLE_IMAGES.apply_to(config.scheduler_config, True)
     if limits and limits.reserved.token_rows:
         # This lets every caller name the added ids. `RequestSubmitter` holds each to its own vocabulary.
         architecture = config.model_config.model_arch_config

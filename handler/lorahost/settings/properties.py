@@ -20,6 +20,8 @@ _INVISIBLE = str.maketrans({"\u00a0": " ", "\u200b": None, "\ufeff": None, "\0":
 def parse_properties(data: bytes) -> dict[str, str]:
     if len(data) > MAX_BYTES:
         raise SettingsError(f"{FILE_NAME} is larger than 1 MiB, so it is not a settings file.")
+    if not data:
+        return {}
     # Java reads such a file as Latin-1, and editors save it in some form of Unicode.
     text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "latin-1"]).unicode_markup or ""
     try:

@@ -50,7 +50,7 @@ class VllmEngine:
         self._own_frontends: dict[int, TextFrontend] = {}
         try:
             self._llm = AsyncLLM.from_vllm_config(config, usage_context=UsageContext.OPENAI_API_SERVER)
-        except (RuntimeError, TimeoutError) as error:
+        except (RuntimeError, OSError, ValueError) as error:
             raise EngineError(f"The engine did not start: {self._recorded_failure() or error}") from None
         # Whatever the engine has recorded so far, it has survived.
         env.failure_file.unlink(missing_ok=True)

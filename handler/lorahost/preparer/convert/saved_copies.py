@@ -15,8 +15,8 @@ def base_parameter(base: BaseCheckpoint, module: str, parameter: str, purpose: s
     if tensor is None:
         raise AdapterRefused(
             f"{purpose} the base's {module}.{parameter}, which this checkpoint does not hold as plain "
-            "floats: it is quantised, or stored in another arrangement. Serve the adapter on the "
-            "unquantised base, unsharded or sharded by this version."
+            "floats: it is quantised, stored in another arrangement, or left out of the chunks. Serve the "
+            "adapter on the unquantised base, unsharded or sharded by this version."
         )
     return tensor
 

@@ -103,7 +103,8 @@ class CpuExperts:
             torch.full((1, count), 0.5, dtype=torch.float32),
             torch.arange(count, dtype=torch.int32)[None],
         )
-        expected = self._kernel(x.clone(), *routing).float()
+        # Copies, as the kernel may overwrite its inputs.
+        expected = self._kernel(*(one.clone() for one in (x, *routing))).float()
         if not (self._compute(x, *routing, None) - expected).norm() <= 0.03 * expected.norm():
             raise UnknownKernel("it computes something that lorahost does not")
 

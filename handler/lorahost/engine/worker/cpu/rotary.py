@@ -15,10 +15,11 @@ def avoid_wrong_rotary_kernel() -> None:
 def _rotate(
     rotary: RotaryEmbedding, positions: Tensor, query: Tensor, key: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The kernel takes a token's heads to follow each other. In MLA each is the end of a wider one."""
-    fits = key is not None and positions.ndim == 1 and _is_packed(query) and _is_packed(key)
-    return _kernel(rotary, positions, query, key) if fits else rotary.forward_native(positions, query, key)
+    """The kernel takes each row to be one token. Some models, as with MLA, pass a row for each head."""
+    if key is not None and positions.ndim == 1 and _has_token_rows(query) and _has_token_rows(key):
+        return _kernel(rotary, positions, query, key)
+    return rotary.forward_native(positions, query, key)
 
 
-def _is_packed(heads: Tensor) -> bool:
-    return heads.stride(-1) == 1 and (heads.ndim == 2 or heads.stride(1) == heads.shape[2])
+def _has_token_rows(heads: Tensor) -> bool:
+    return heads.ndim == 2 and heads.stride(1) == 1

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.offloader import NoopOffloader, get_offloader, set_offloader
@@ -68,18 +68,32 @@ class LoaderTrace:
 def trace_loader(config: VllmConfig) -> LoaderTrace:
     model_config = config.model_config
     source = build_empty_model(Path(model_config.model), trust_remote_code=model_config.trust_remote_code)
-    trace = LoaderTrace(layout_of(source))
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            _load_markers(_unquantised(config), source, trace)
-    except MODEL_ERRORS as error:
-        log.warning("vLLM's weight loader for this model could not be traced.", exc_info=True)
-        trace.failure = f"{type(error).__name__}: {error}"
+    layout = layout_of(source)
+    trace = _trace(config, source, layout, [])
+    # Published checkpoints may have a prefix, such as `vision_model.`, that transformers no longer writes.
+    prefixes = [
+        one.reverse_transform() for one in reversed(layout.renamings) if isinstance(one, PrefixChange)
+    ]
+    if prefixes and (trace.failure or model_config.supports_multimodal_inputs):
+        trace = max(trace, _trace(config, source, layout, prefixes), key=lambda one: len(one.placements))
+    if trace.failure:
+        log.warning("vLLM's weight loader for this model could not be traced: %s", trace.failure)
     return trace
 
 
-def _load_markers(config: VllmConfig, source: Any, trace: LoaderTrace) -> None:
-    weights = dict(_markers(source, trace.layout))
+def _trace(config: VllmConfig, source: Any, layout: Layout, prefixes: list[Any]) -> LoaderTrace:
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            return _load_markers(_unquantised(config), source, layout, prefixes)
+    except MODEL_ERRORS as error:
+        return LoaderTrace(layout, failure=f"{type(error).__name__}: {str(error)[:300]}")
+
+
+def _load_markers(config: VllmConfig, source: Any, layout: Layout, prefixes: list[Any]) -> LoaderTrace:
+    weights, trace = dict(_markers(source, layout)), LoaderTrace(layout)
+    sources = list(weights)
+    for prefix in prefixes:
+        weights = {prefix.rename_source_key(name)[0]: tensor for name, tensor in weights.items()}
     with (
         set_current_vllm_config(config),
         set_default_torch_dtype(cast(torch.dtype, config.model_config.dtype)),
@@ -89,7 +103,7 @@ def _load_markers(config: VllmConfig, source: Any, trace: LoaderTrace) -> None:
             # As `save_pretrained` would write them, which is how checkpoints are.
             cast(Any, model).load_weights(iter(revert_weight_conversion(source, weights).items()))
     recorder.forget_all_but(model.parameters())
-    sources, names = list(weights), defaultdict(list)
+    names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if origins := recorder.origins(parameter):
             names[origins].append(name)
@@ -98,6 +112,7 @@ def _load_markers(config: VllmConfig, source: Any, trace: LoaderTrace) -> None:
         for name in {block.source for block in placement.blocks if block.source}:
             trace.placements.setdefault(name, []).append(placement)
     trace.changed = {sources[number] for number in recorder.changed}
+    return trace
 
 
 def _markers(source: nn.Module, layout: Layout) -> Iterator[tuple[str, Tensor]]:
@@ -123,7 +138,7 @@ def _blocks(origins: Origins, sources: list[str]) -> Iterator[Block]:
 
 
 class _MatricesWithoutMemory(TorchFunctionMode):
-    """Puts new matrices on the meta device. Vectors stay real, as some layers read theirs while being built."""
+    """Puts new matrices on the meta device. Vectors stay real, as some layers read them in `__init__`."""
 
     def __torch_function__(
         self, function: Any, _types: object, arguments: Sequence[Any] = (), named: Any = None

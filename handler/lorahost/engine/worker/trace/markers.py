@@ -65,7 +65,8 @@ def move(operation: object, arguments: Sequence[Any], named: dict[str, Any]) -> 
     apply = operation if operation in _VIEWS else _REARRANGEMENTS.get(operation)
     if not callable(apply):
         return None
-    rows, columns = apply(first.rows, *rest, **named), apply(first.columns, *rest, **named)
+    rows: Any = apply(first.rows, *rest, **named)
+    columns: Any = apply(first.columns, *rest, **named)
     if isinstance(rows, Tensor):
         return Marker(rows, columns, first.dtype)
     return rows and [Marker(*pair, first.dtype) for pair in zip(rows, columns, strict=True)]
