@@ -26,6 +26,8 @@ def apply_prepared(base_folder, prepared):
             module.down_proj += down
         elif "weight" in own:
             module.weight.copy_(own.pop("weight"))
+            if "norm_bias" in own:
+                module.bias.copy_(own.pop("norm_bias"))
         elif own:
             _linear(module, own)
         assert not own, f"{name} has parts that its kind does not: {list(own)}"

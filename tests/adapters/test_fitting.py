@@ -1,10 +1,12 @@
 """What an adapter costs, what it asks of the base, and the corners that the zoo leaves out."""
 
+import json
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import load_file
 
 from lorahost.adapters.prepared import peak_of
@@ -144,12 +146,39 @@ def test_tensorrt_files_in_half_precision_equal_the_peft_folder(dtype, adapter, 
     assert prepare(packed).prepared.digest == prepare(adapter).prepared.digest
 
 
-def test_a_changed_bias_of_a_layer_norm_is_refused(tiny, prepare, tmp_path):
+def test_only_an_adapter_that_changes_a_norms_bias_is_format_2(tiny, prepare, adapter, tmp_path):
     base = base_of(tiny("llama"))
     modules = base.layout.modules | {"model.norm": replace(base.layout.modules["model.norm"], has_bias=True)}
     base = replace(base, layout=replace(base.layout, modules=modules), read_weight=lambda _: torch.zeros(256))
-    with pytest.raises(AdapterRefused, match=r"norm\.bias' differs"):
-        prepare(edited({f"{PREFIX}model.norm.bias": torch.ones(256)}, bias="all")(None, tmp_path), base)
+    src = edited({f"{PREFIX}model.norm.bias": torch.ones(256)}, bias="all")(None, tmp_path / "biased")
+    summary = prepare(src, base).prepared.summary
+    assert (summary.format, summary.features) == (2, ("norms",))
+    assert prepare(adapter).prepared.summary.format == 1
+
+
+def test_weights_in_several_files_with_an_index(prepare, plain, adapter):
+    tensors = load_file(adapter / WEIGHTS)
+    files = split_torch_state_dict_into_shards(
+        tensors, filename_pattern="adapter_model{suffix}.safetensors", max_shard_size=100_000
+    )
+    for name, keys in files.filename_to_tensors.items():
+        write_tensors(adapter / name, {key: tensors[key] for key in keys})
+    (adapter / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": files.tensor_to_filename}))
+    (adapter / WEIGHTS).unlink()
+    assert prepare(adapter).prepared.digest == prepare(plain).prepared.digest
+    (adapter / name).unlink()
+    with pytest.raises(AdapterRefused, match=name):
+        prepare(adapter)
+
+
+def test_an_untrained_pair_is_dropped_before_its_layer_is_looked_for(prepare, plain, adapter):
+    stem = f"{PREFIX}model.layers.1.self_attn.absent_proj"
+    pair = {f"{stem}.lora_A.weight": torch.ones(8, 256), f"{stem}.lora_B.weight": torch.zeros(256, 8)}
+    edit_tensors(adapter, lambda own: own | pair)
+    assert prepare(adapter).prepared.digest == prepare(plain).prepared.digest
+    edit_tensors(adapter, lambda own: own | {f"{stem}.lora_B.weight": torch.ones(256, 8)})
+    with pytest.raises(AdapterRefused, match="absent_proj"):
+        prepare(adapter)
 
 
 def test_padding_of_experts_counts_towards_the_size_limit(prepare, tmp_path):

@@ -34,7 +34,7 @@ def load(base, dtype, wrapper, slots):
     from lorahost.engine.vllm_config import create_config
     from lorahost.engine.worker.lora import slot_manager
 
-    buffers = {"version": "test", "embedding": "model.embed_tokens", "head": "lm_head", "vocab_size": 320}
+    buffers = {"version": "test", "vocab_size": 320}
     buffers |= {"features": list(Feature), "token_rows": 8, "vocabulary_slots": 1}
     values = {"model": base, "dtype": dtype, "enforce_eager": True, "max_model_len": 256}
     values |= {"enable_lora": True, "max_loras": slots, "max_lora_rank": 16}

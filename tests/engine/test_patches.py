@@ -63,6 +63,8 @@ def test_the_table_of_options_is_vllms():
             1,
         ),
         ("model_executor/layers/utils.py", "return layer.cpu_linear(x, weight, bias)", 1),
+        # Start-up's own request is kept out of the metrics through this list.
+        ("v1/engine/async_llm.py", "if logger_ref[0]:", 1),
         ("model_executor/models/registry.py", "def _run_in_subprocess(", 1),
         ("v1/engine/core.py", f'logger.exception("{FATAL_MESSAGES[0]}', 1),
         ("v1/engine/core.py", f'logger.exception("{FATAL_MESSAGES[1]}', 2),
@@ -166,12 +168,14 @@ def test_nothing_is_written_into_another_object_without_a_row():
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr" and name != "patch.py":
                 written.add(ast.unparse(node))
     ours = {
+        "calls.is_for_image",
         "env.cores",
         "env.threads",
         "manager.pins",
         "packed.members",
         "packed.vectors",
         "self.context.in_use",
+        "trace.changed",
     }
     # What a replacement does in place of the function that it replaces, and one field of a request.
     data = {

@@ -16,7 +16,7 @@ from tests.support.stand_ins import Hub
 from tests.support.zoo import BROKEN, SOUND, load_peft, make_lora
 from tests.support.zoo_foreign import to_tensorrt
 from tests.support.zoo_peft import edit_tensors
-from tests.support.zoo_sound import ADDED_IDS, ATTENTION
+from tests.support.zoo_sound import ADDED_IDS
 
 # Family -> the degree that it is sharded for, if it is.
 BASES = {"llama": 2, "mistral": None, "qwen2": 2, "phi3": 1, "gemma2": None}
@@ -83,17 +83,16 @@ def test_a_saved_head_in_16_bits(tenants, tmp_path):
         assert_close(server.logprobs("head"), expected, tolerance)
 
 
-def test_a_mixture_takes_adapters_on_all_but_its_experts_on_a_cpu(tiny, tmp_path):
+def test_a_sharded_mixture_takes_adapters_on_its_experts_in_each_of_pefts_layouts(tiny, tmp_path, subtests):
     base = tiny("mixtral")
-    with Server(shard(base, tmp_path / "model", 2, dtype="bfloat16"), adapter_features="dora") as server:
-        plain = token_logprobs(load_model(base), PROMPT)
-        adapter = make_lora(base, tmp_path / "a", target_modules=ATTENTION, use_dora=True)
-        server.register("a", adapter)
-        expected = token_logprobs(load_peft(base, adapter), PROMPT)
-        tolerance = largest_difference(expected, plain) / 5
-        assert_close(server.logprobs("a"), expected, tolerance)
-        assert_close(server.logprobs(), plain, tolerance)
-        assert "on a GPU" in server.register("e", SOUND["experts"](base, tmp_path / "e").src, status=424).text
+    with Server(shard(base, tmp_path / "model", 2), enable_lora=True) as server:
+        for name in [name for name in SOUND if name.startswith("experts")]:
+            with subtests.test(name):
+                case = SOUND[name](base, tmp_path / name)
+                server.register(name, case.src)
+                expected = token_logprobs(load_peft(base, case.reference), PROMPT)
+                assert largest_difference(expected, server.logprobs()) > 0.02
+                assert_close(server.logprobs(name), expected)
 
 
 def test_the_engine_keeps_its_answers_through_every_refusal(server, tenants, tmp_path, subtests):

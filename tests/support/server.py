@@ -73,12 +73,17 @@ class Server(Command):
         super().__init__(*words, variables=variables, cold=cold, before=before)
 
     def __enter__(self):
+        assert self.starts(), self.output
+        return self
+
+    def starts(self):
+        """Waits until it is healthy or has ended, and says which."""
         try:
-            until(self._is_up, 300)
+            until(lambda: self.status is not None or self._is_up(), 300)
         except AssertionError:
             self.kill()
             raise
-        return self
+        return self.status is None
 
     def __exit__(self, failure, *_):
         try:
@@ -91,7 +96,6 @@ class Server(Command):
                 print(self.output[-8000:])
 
     def _is_up(self):
-        assert self.status is None, self.output
         try:
             return self.call("GET", "/ping").ok
         except requests.ConnectionError:

@@ -57,6 +57,27 @@ def _send(request, status, body, headers=(), *, cut=None):
         request.wfile.write(body[:cut])
 
 
+class Site(_Listening):
+    """A web site. A page is its bytes, the path that it has moved to, or None if it never answers."""
+
+    def __init__(self, pages):
+        self.pages, self.calls = pages, []
+
+    @property
+    def host(self):
+        return self.url.partition("//")[2]
+
+    def answer(self, request):
+        self.calls.append(request.path)
+        page = self.pages.get(request.path, b"")
+        if page is None:
+            self.closed.wait()
+        elif isinstance(page, str):
+            _send(request, 302, b"", {"location": page})
+        else:
+            _send(request, 200 if page else 404, page)
+
+
 class Hub(_Listening):
     """`repositories` maps ids to folders. All are private: they need the token."""
 
