@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from lorahost.settings import Settings
 from tests.families.images import chat_body, data_url, encoded, picture
 from tests.support.stand_ins import Site
 
-PNG = encoded(picture())
+PNG, JPEG = encoded(picture()), encoded(picture(), "JPEG")
 LIMITS = {"images": True, "max_images": 2, "max_image_size": 20_000, "max_image_pixels": 10_000}
 
 
@@ -57,7 +58,7 @@ def test_each_format_passes_unchanged(file_format):
 def test_every_spelling_that_vllm_knows_is_checked(part):
     with pytest.raises(InvalidRequest, match=r"option\.images=true"):
         inline(with_part(dict(part)), images=False)
-    assert inline(with_part(part)) == [PNG] and part.keys() == {"type", "image_url"}
+    assert inline(with_part(part)) == [PNG] and part["uuid"] == hashlib.sha256(PNG).hexdigest()
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,7 @@ def test_every_spelling_that_vllm_knows_is_checked(part):
         (chat_body(data_url(encoded(Image.new("1", (101, 100))))), TooLarge, "option.max_image_pixels=10000"),
         (chat_body(data_url(encoded(Image.new("1", (201, 1))))), InvalidRequest, "200 times as long"),
         (chat_body(data_url(encoded(picture(), "TIFF"))), InvalidRequest, "none of JPEG"),
+        (chat_body(data_url(JPEG[:2] + b"\xff" * 15_000 + JPEG[2:])), InvalidRequest, "damaged"),
         (chat_body("data:image/png,plain"), InvalidRequest, "base64"),
         (chat_body("data:image/png;base64,é"), InvalidRequest, "damaged"),
         (chat_body("file:///images/a.png"), InvalidRequest, "no image URL"),

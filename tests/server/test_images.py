@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import transformers
+from PIL import Image
 
 from tests.families.images import ImageTrial, chat_body, data_url, encoded, picture
 from tests.server.test_families import assert_outcomes
@@ -75,9 +76,16 @@ def test_no_request_changes_what_another_sees(trial, seeing):
         assert_exact(trial, None, seeing.post(CHAT, body), [image])
 
 
-def test_a_cut_off_image_is_the_callers_fault(seeing):
-    reply = seeing.post(CHAT, chat_body(data_url(encoded(picture())[:200])))
-    assert reply.status_code == 400 and "truncated" in reply.text
+def test_what_only_vllm_finds_wrong_is_still_the_callers_fault(seeing):
+    # Noise does not compress, so the file has several chunks of pixels.
+    head, _, tail = encoded(Image.effect_noise((400, 400), 99)).rpartition(b"IDAT")
+    for body, words in (
+        (chat_body(data_url(encoded(picture())[:200])), "truncated"),
+        (chat_body(data_url(head + bytes(4) + tail)), "broken PNG"),
+        (chat_body(URLS[0], truncate_prompt_tokens=2), "one place for each image"),
+    ):
+        reply = seeing.post(CHAT, body)
+        assert reply.status_code == 400 and words in reply.text, reply.text
 
 
 def test_an_adapter_with_its_own_tokenizer_sees_images(trial, seeing, tmp_path):

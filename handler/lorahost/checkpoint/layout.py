@@ -29,11 +29,11 @@ class ModuleSpec:
     has_bias: bool = False
     # Whether transformers stores its matrices as (in, out), as for GPT-2's layers and gpt-oss's experts.
     is_transposed: bool = False
-    # Whether PEFT does not know that, and so trains A on the outputs' side and B on the inputs'.
+    # Whether PEFT misses the transposition, and so trains A on the outputs' side and B on the inputs'.
     has_swapped_pairs: bool = False
     # False for the towers that encode images or sound, and their connectors.
     is_text: bool = True
-    # The shape in the layout's fingerprint, where that is another. Stored adapters depend on it.
+    # The shape that release 0.1.0 put in the fingerprint, if not `shape`. Stored adapters depend on it.
     hashed_shape: tuple[int, ...] | None = None
 
 

@@ -1,8 +1,17 @@
-"""The image on which start-up tries a model's encoder."""
+"""The prompt with one image on which start-up tries a model's encoder."""
+
+from typing import Any
 
 from PIL import Image
 
 
-def sample_image() -> Image.Image:
-    """A thin one, as some models scale an image's longer side to a fixed size and then cut it into tiles."""
-    return Image.new("RGB", (256, 64), "grey")
+def image_prompt(processor: Any) -> tuple[list[int], dict[str, Any]]:
+    """Token ids and media, for vLLM's multimodal processor."""
+    if text := processor.dummy_inputs.get_dummy_text({"image": 1}):
+        # A thin one, as some models scale the longer side to a fixed size and then cut it into tiles.
+        return processor.info.get_tokenizer().encode(text), {"image": [Image.new("RGB", (256, 64), "grey")]}
+    # Where a prompt has no text for an image, its tokens depend on the image. vLLM has a large one ready.
+    config = processor.info.ctx.model_config
+    limits = config.get_multimodal_config().limit_per_prompt
+    inputs = processor.get_dummy_inputs(config.max_model_len, {"image": 1}, limits)
+    return list(inputs.prompt), {"image": inputs.mm_data_items["image"].get_all()}

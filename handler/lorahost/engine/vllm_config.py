@@ -54,7 +54,7 @@ def serving_config(
         raise SettingsError("On a CPU, adapters run in eager mode. Remove option.enforce_eager=false.")
     config = create_config(values)
     if limits:
-        _refuse_options_that_bypass_adapters(config)
+        _refuse_options_that_bypass_adapters(config, takes_images=settings.takes_images)
     if settings.images and not config.model_config.is_multimodal_model:
         raise SettingsError("This model has no image encoder. Remove option.images=true.")
     if cpu and settings.takes_images and config.model_config.is_mm_prefix_lm:
@@ -75,12 +75,11 @@ def model_values(settings: Settings, model: ModelFiles, staged: Path, tensor: in
     values: Json = {"use_tqdm_on_load": False} | engine_values(settings.engine_options)
     if settings.images:
         values["limit_mm_per_prompt"] = {"image": settings.max_images, "video": 0, "audio": 0}
+        # vLLM's cache of processed images assumes that the engine gets every image that the server sees.
+        # So a request that is refused after processing would fail the next one with that image.
+        values.setdefault("mm_processor_cache_gb", 0)
     elif settings.allowed_media_domains:
         values["allowed_media_domains"] = list(settings.allowed_media_domains)
-    if settings.takes_images:
-        # The server's half of this cache assumes that the engine has every image that it has seen. So a
-        # request that is refused after its image was processed would fail the next one with that image.
-        values.setdefault("mm_processor_cache_gb", 0)
     values |= {
         "language_model_only": not settings.takes_images,
         "model": str(staged),
@@ -127,14 +126,19 @@ def _config_with_clamped_length(values: Json) -> VllmConfig:
     return config
 
 
-def _refuse_options_that_bypass_adapters(config: VllmConfig) -> None:
-    compilation = config.compilation_config
+def _refuse_options_that_bypass_adapters(config: VllmConfig, *, takes_images: bool) -> None:
+    compilation, media = config.compilation_config, config.model_config.multimodal_config
+    splits_images = (
+        media and media.mm_encoder_tp_mode == "data" and config.parallel_config.tensor_parallel_size > 1
+    )
     for name, is_on in (
         # It runs the last layers on some of a batch's tokens only.
         ("kv_sharing_fast_prefill", config.cache_config.kv_sharing_fast_prefill),
         # These would keep the adapter that the encoder was traced with.
-        ("compilation_config's compile_mm_encoder", compilation.compile_mm_encoder),
-        ("compilation_config's cudagraph_mm_encoder", compilation.cudagraph_mm_encoder),
+        ("compilation_config's compile_mm_encoder", takes_images and compilation.compile_mm_encoder),
+        ("compilation_config's cudagraph_mm_encoder", takes_images and compilation.cudagraph_mm_encoder),
+        # Only the rank that is given start-up's one image would see the encoder's layers called.
+        ("mm_encoder_tp_mode=data", takes_images and splits_images),
     ):
         if is_on:
             raise SettingsError(f"Adapters would be wrong with option.{name}. Remove it.")
@@ -163,6 +167,8 @@ def _lora_values(settings: Settings, limits: AdapterLimits, given: Json) -> Json
         "lora_target_modules": list(settings.lora_target_modules or ()) or None,
         "lora_dtype": "auto",
         "fully_sharded_loras": fully_sharded,
+        # It has room for one expert's matrix, and a prepared adapter has one for each.
+        "enable_moe_shared_loras": False,
         # With this, adapters do not share the cache of encoded images.
         "enable_tower_connector_lora": settings.takes_images,
         "additional_config": given.get("additional_config", {})

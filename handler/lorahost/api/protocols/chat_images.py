@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import io
 import ssl
 from collections.abc import Callable
@@ -19,6 +20,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 # Models scale the shorter side to a fixed size, so a thinner image can become enormous.
 MAX_ASPECT_RATIO = 200
 FETCH_SECONDS = 10
+_MAX_HEADER_READS = 10_000
 # The keys by which vLLM finds other media in a part, whatever the part's `type` says.
 _OTHER_MEDIA = (
     "image_pil", "image_embeds", "audio_url", "audio_embeds", "input_audio", "video_url", "video_embeds",
@@ -48,9 +50,9 @@ async def inline_images(body: Json, settings: Settings, count_bytes: Callable[[i
             data = await asyncio.to_thread(_decode, url)
         else:
             data = await _fetch(url, settings, count_bytes)
-        checked = await asyncio.to_thread(_checked_data_url, data, settings)
+        checked = await asyncio.to_thread(_checked_part, data, settings)
         part.clear()
-        part.update(type="image_url", image_url={"url": checked})
+        part.update(checked)
 
 
 def _image_parts(messages: object) -> list[Json]:
@@ -131,14 +133,26 @@ def _check_size(data: bytes | bytearray, settings: Settings) -> None:
         raise TooLarge(f"An image is larger than option.max_image_size={settings.max_image_size} bytes.")
 
 
-def _checked_data_url(data: bytes, settings: Settings) -> str:
+class _FewReads(io.BytesIO):
+    """A file that fails after so many reads. Pillow walks a header in Python, which could take seconds."""
+
+    _reads = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._reads += 1
+        if self._reads > _MAX_HEADER_READS:
+            raise OSError
+        return super().read(size)
+
+
+def _checked_part(data: bytes, settings: Settings) -> Json:
     """Reads only the image's header, so that a small file cannot unpack into a huge one."""
     _check_size(data, settings)
     too_many_pixels = TooLarge(
         f"An image has more than option.max_image_pixels={settings.max_image_pixels} pixels. Scale it down."
     )
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = Image.open(_FewReads(data), formats=FORMATS)
     except Image.DecompressionBombError:
         raise too_many_pixels from None
     except (OSError, ValueError):
@@ -147,4 +161,6 @@ def _checked_data_url(data: bytes, settings: Settings) -> str:
         raise too_many_pixels
     if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise InvalidRequest(f"An image is over {MAX_ASPECT_RATIO} times as long as it is wide. Crop it.")
-    return f"data:image/{str(image.format).lower()};base64,{base64.b64encode(data).decode()}"
+    url = f"data:image/{str(image.format).lower()};base64,{base64.b64encode(data).decode()}"
+    # Without a `uuid` vLLM may key its caches by a counter, which starts again with each adapter's tokenizer.
+    return {"type": "image_url", "image_url": {"url": url}, "uuid": hashlib.sha256(data).hexdigest()}

@@ -33,6 +33,7 @@ from lorahost.settings import Settings
 _FIRST_LORA_ID = 1_000_000
 _LONGEST_POLL_SECONDS = 0.1
 _UNCALLED = "vLLM does not call that layer, and at most reads its weight"
+_UNCALLED_FOR_IMAGES = "start-up did not see vLLM call that layer for an image"
 _NOT_LOADED = "vLLM does not load that layer"
 _WITHOUT_IT = "train without it, or merge the adapter into the model"
 
@@ -102,9 +103,9 @@ class VllmEngine:
         ]
         uncalled = {name for report in reports for name in report.uncalled}
         adapted = {name for report in reports for name in report.adapted}
-        unsupported = {
-            name: _UNCALLED if name in uncalled else _NOT_LOADED for name in needed if name not in adapted
-        }
+        unsupported = {name: _NOT_LOADED for name in needed if name not in adapted}
+        for name in uncalled & unsupported.keys():
+            unsupported[name] = _UNCALLED if layout.modules[name].is_text else _UNCALLED_FOR_IMAGES
         reserved: Counter[Feature] = Counter()
         for report in reports:
             reserved |= Counter(report.reserved_bytes)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,13 +15,12 @@ from vllm.outputs import RequestOutput
 
 from lorahost.engine import patch_table
 from lorahost.engine.frontend.vllm_errors import validation_errors
+from lorahost.errors import InvalidRequest
 from lorahost.text import Json
 
 _FEW_SCORED_TOKENS = 256
 # One thread, as each further one would take a share of the interpreter from the event loop.
 _builder = ThreadPoolExecutor(1, "replies")
-# vLLM unpacks a request's images at once, and they stay whole until its one thread has scaled them.
-_unpacking_images = asyncio.Semaphore(4)
 
 
 @dataclass(frozen=True)
@@ -55,11 +53,29 @@ class CompletionServing(OpenAIServingCompletion):
 class ChatServing(OpenAIServingChat):
     """vLLM's chat completions, which may answer with a `LargeReply`."""
 
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        # vLLM unpacks a request's images at once, and they stay whole until its one thread has scaled them.
+        # An adapter with its own template has its own serving object, so a slow one holds up no other.
+        self._unpacking_images = asyncio.Semaphore(2)
+
     @patch_table.CHAT_RENDERING.overrides
     async def render_chat_request(self, request: ChatCompletionRequest) -> Any:
-        async with _unpacking_images if _has_images(request) else nullcontext():
+        if not _has_images(request):
             with validation_errors(TypeError):
                 return await super().render_chat_request(request)
+        try:
+            # Pillow raises SyntaxError for some damaged files.
+            with validation_errors(TypeError, SyntaxError):
+                async with self._unpacking_images:
+                    return await super().render_chat_request(request)
+        except (AssertionError, RuntimeError) as error:
+            if not any(words in str(error) for words in ("prompt replacement", "prompt placeholders")):
+                raise
+        raise InvalidRequest(
+            "The prompt does not have one place for each image. Remove `truncate_prompt_tokens`, and use a "
+            "chat template that writes images."
+        )
 
     @patch_table.CHAT_REPLY.overrides
     async def chat_completion_full_generator(  # type: ignore[override]

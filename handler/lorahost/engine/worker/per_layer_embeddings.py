@@ -15,9 +15,14 @@ def look_up_per_layer_embeddings() -> None:
 
 
 def _forward_with_embeddings(
-    decoder: Gemma3nSelfDecoder, input_ids: Tensor | None, per_layer_inputs: Tensor | None, **others: Any
+    decoder: Gemma3nSelfDecoder,
+    input_ids: Tensor | None,
+    positions: Tensor,
+    inputs_embeds: Tensor | None = None,
+    per_layer_inputs: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, Tensor]:
     if per_layer_inputs is None and input_ids is not None:
         embeddings = decoder.get_per_layer_input_embeddings(input_ids)
         per_layer_inputs = embeddings.view(input_ids.shape[0], decoder.config.num_hidden_layers, -1)
-    return _forward(decoder, input_ids, per_layer_inputs=per_layer_inputs, **others)
+    return _forward(decoder, input_ids, positions, inputs_embeds, per_layer_inputs, **others)

@@ -12,12 +12,33 @@ from lorahost.engine.worker.lora.context import CannotAdapt, LoRAContext, Module
 from lorahost.engine.worker.lora.low_rank import fill_corner
 from lorahost.engine.worker.trace.loader import Placement
 
+_NO_KERNEL = "vLLM's kernel for these experts takes no adapters ({})"
+
+
+def wrap_experts(runner: MoERunner, context: LoRAContext) -> FusedMoEWithLoRA | None:
+    """vLLM's LoRA layer for them, or None on a CPU. With LoRA on, some GPU kernels cannot run before this."""
+    if context.on_cpu:
+        return None
+    try:
+        layer = FusedMoEWithLoRA(runner)
+        layer.create_lora_weights(context.slots, context.lora_config)
+        layer.set_mapping(context.punica)
+    except (AssertionError, RuntimeError) as error:
+        raise CannotAdapt(_NO_KERNEL.format(error)) from None
+    return layer
+
 
 class AdaptedExperts:
     """The experts of one mixture layer. vLLM's w13 has two halves, each with an A matrix of its own."""
 
     def __init__(
-        self, runner: MoERunner, w13: Placement, w2: Placement, shape: tuple[int, ...], context: LoRAContext
+        self,
+        runner: MoERunner,
+        layer: FusedMoEWithLoRA | None,
+        w13: Placement,
+        w2: Placement,
+        shape: tuple[int, ...],
+        context: LoRAContext,
     ) -> None:
         self._context = context
         self.refused: dict[str, str] = {}
@@ -27,17 +48,12 @@ class AdaptedExperts:
         if sizes != w2.shape or config.moe_parallel_config.enable_eplb:
             raise CannotAdapt("vLLM pads these experts, or moves them between devices as it runs")
         self._cpu: CpuExperts | None = None
-        # What takes the runner's place in the model.
-        self.module: MoERunner | FusedMoEWithLoRA = runner
-        try:
-            if context.cpu_punica:
+        self._layer = layer
+        if context.cpu_punica:
+            try:
                 self._cpu = CpuExperts(runner.routed_experts, context.cpu_punica, context.slots)
-            else:
-                self.module = FusedMoEWithLoRA(runner)
-                self.module.create_lora_weights(context.slots, context.lora_config)
-                self.module.set_mapping(context.punica)
-        except (UnknownKernel, AssertionError) as error:
-            raise CannotAdapt(f"vLLM's kernel for these experts takes no adapters ({error})") from None
+            except UnknownKernel as error:
+                raise CannotAdapt(_NO_KERNEL.format(error)) from None
 
     def _read_placements(self, w13: Placement, w2: Placement, shape: tuple[int, ...]) -> None:
         _, inner, hidden = shape
@@ -76,7 +92,7 @@ class AdaptedExperts:
         if self._cpu:
             self._cpu.pairs[assignment.slot] = packed
             return
-        layer = cast(FusedMoEWithLoRA, self.module)
+        layer = cast(FusedMoEWithLoRA, self._layer)
         layer.adapter_enabled[assignment.slot] = packed is not None
         stacks = zip(
             (*layer.w13_lora_a_stacked, *layer.w2_lora_a_stacked),

@@ -20,7 +20,7 @@ from lorahost.engine.worker.lora.low_rank import attach_pairs
 from lorahost.engine.worker.trace.loader import Placement
 
 _IDENTITY_ROWS = 512
-# Each slice reserves an A matrix in every slot.
+# A layer with more slices is refused, as each reserves an A matrix in every slot.
 _MOST_SLICES = 8
 # By the `forward` that they stand in for: the usual class, and that for option.fully_sharded_loras.
 _LORA_CLASSES: dict[object, tuple[type[BaseLinearLayerWithLoRA], ...]] = {

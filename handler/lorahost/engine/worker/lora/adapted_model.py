@@ -15,6 +15,7 @@ from typing import cast
 import torch
 from torch import nn
 from vllm.config import VllmConfig
+from vllm.lora.layers import LoRAMapping
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -22,7 +23,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from lorahost.adapters.limits import is_targeted
 from lorahost.engine.messages import LayerReport
 from lorahost.engine.worker.lora.adapted_embedding_head import AdaptedEmbedding, AdaptedHead
-from lorahost.engine.worker.lora.adapted_experts import AdaptedExperts
+from lorahost.engine.worker.lora.adapted_experts import AdaptedExperts, wrap_experts
 from lorahost.engine.worker.lora.adapted_linear import AdaptedLinear, wrap_linear
 from lorahost.engine.worker.lora.adapted_norm import AdaptedNorm
 from lorahost.engine.worker.lora.context import AnyAdaptedLayer, CannotAdapt, LoRAContext
@@ -63,6 +64,8 @@ class AdaptedModel:
             self._refuse_all(f"vLLM's loader for this model could not be traced ({self._trace.failure})")
             return
         candidates = list(self._candidates())
+        # A GPU's experts read the step's slots even in the trial pass.
+        context.begin_step(LoRAMapping((0,) * TOKENS, (0,)))
         try:
             calls = observe_calls(model, {one.watched for one in candidates}, config, context.device)
         except MODEL_ERRORS as error:
@@ -191,13 +194,12 @@ class AdaptedModel:
         ]
         if not len(w13) == len(w2) == len(runners) == 1:
             raise CannotAdapt("vLLM does not run these experts with its fused kernels")
+        layer, shape = wrap_experts(runners[0], self._context), self._layout.modules[name].shape
 
         def adapt(calls: list[Call]) -> AdaptedExperts:
             _require_token_rows(calls, images=False)
-            experts = AdaptedExperts(
-                runners[0], w13[0], w2[0], self._layout.modules[name].shape, self._context
-            )
-            self._put(runners[0], experts.module)
+            experts = AdaptedExperts(runners[0], layer, w13[0], w2[0], shape, self._context)
+            self._put(runners[0], layer or runners[0])
             return experts
 
         yield _Candidate([name], runners[0], adapt)

@@ -1,5 +1,6 @@
 """Runs the model once on a few tokens, and its image encoder on one image, to see which layers they call."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -17,7 +18,10 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
-from lorahost.engine.sample_image import sample_image
+from lorahost.engine.sample_image import image_prompt
+from lorahost.engine.worker.trace.loader import MODEL_ERRORS
+
+log = logging.getLogger(__name__)
 
 # A prime, and no size that models use, so a dimension of this extent counts tokens.
 TOKENS = 13
@@ -57,7 +61,7 @@ class _RecordingPunica:
     def add_lora_linear(self, y: Tensor, x: Tensor, *_: object, **__: object) -> Tensor:
         # Only the shape, as an encoder's activations are large.
         self._add((x.to("meta"),))
-        # Without a KV cache, attention returns whatever its memory held. No router must get that.
+        # Without a KV cache attention returns garbage, from which a router could pick invalid experts.
         return y.zero_()
 
     add_shrink = add_lora_linear
@@ -72,6 +76,8 @@ def observe_calls(
     """The calls of each of these modules. Layers of vLLM's LoRA classes need a Punica wrapper afterwards."""
     calls, takes_media = _Calls(), config.model_config.supports_multimodal_inputs
     with ExitStack() as hooks, torch.inference_mode(False), torch.no_grad():
+        # On a GPU some of vLLM's operators would compile themselves for this one pass.
+        hooks.enter_context(torch.compiler.set_stance("force_eager"))
         for module in modules:
             if isinstance(module, BaseLayerWithLoRA):
                 module.set_mapping(_RecordingPunica(calls, module))
@@ -81,7 +87,10 @@ def observe_calls(
             _run_on_tokens(model, config, device, embeds_first=takes_media)
         if takes_media and get_pp_group().is_first_rank:
             calls.is_for_image = True
-            _run_on_image(model, config, device)
+            try:
+                _run_on_image(model, config, device)
+            except MODEL_ERRORS:
+                log.warning("A trial image failed, so adapters cannot change the encoder.", exc_info=True)
     return calls.by_module
 
 
@@ -112,8 +121,8 @@ def _run_on_image(model: Any, config: VllmConfig, device: torch.device) -> None:
     processor = MULTIMODAL_REGISTRY.create_processor(config.model_config)
     if not processor.info.allowed_mm_limits.get("image"):
         return
-    text = processor.dummy_inputs.get_dummy_text({"image": 1})
-    processed = processor(text, processor.info.parse_mm_data({"image": [sample_image()]}))
+    ids, media = image_prompt(processor)
+    processed = processor(ids, processor.info.parse_mm_data(media))
     items = [("image", cast(Any, item)) for item in processed["mm_kwargs"]["image"]]
     for _, _, inputs in group_and_batch_mm_kwargs(items, device=device):
         model.embed_multimodal(**inputs)
