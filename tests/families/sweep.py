@@ -21,7 +21,7 @@ COLUMNS = {
         "Saved norms": "norm ",
     },
 }  # fmt: skip
-# This is a real model, on which each further adapter takes a minute.
+# This is a real model, on which each further adapter takes a minute. Its heads do not divide by two.
 _ALL_LINEAR_ONLY = "SmolVLM-256M-Instruct"
 
 
@@ -35,7 +35,7 @@ def try_family(table, family):
     with tempfile.TemporaryDirectory() as root:
         kind = ImageTrial if table == "images" else Trial
         trial = kind.of(family, Path(root), ["all-linear"] if is_real else None)
-        runs = {"files": trial.run(), "chunks": trial.run(degree=2)}
+        runs = {"files": trial.run(), "chunks": trial.run(degree=1 if is_real else 2)}
     for source, outcomes in runs.items():
         exact = sum(verdict == "exact" for verdict, _ in outcomes.values())
         print(f"{family} ({table}, {source}): {exact} of {len(outcomes)} exact", flush=True)
@@ -110,12 +110,12 @@ def main(names):
         for (_, family), (_, runs) in results.items()
         if any({*own.values()} - {"exact", "refused"} for own in _verdicts(runs))
     ]
-    if faults:
-        sys.exit(f"Neither exact nor refused: {', '.join(faults)}")
     for table, families in () if names else (("text", FAMILIES), ("images", IMAGE_FAMILIES)):
         before, start, rest = DOC.read_text().partition(f"<!-- {table} -->\n")
         written = render(table, {family: results[table, family] for family in families})
         DOC.write_text(f"{before}{start}{written}\n{rest[rest.index('<!-- end -->') :]}")
+    if faults:
+        sys.exit(f"Neither exact nor refused: {', '.join(faults)}")
 
 
 if __name__ == "__main__":

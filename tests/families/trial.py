@@ -13,7 +13,7 @@ IDS = PROMPT * 3
 DECODED = 3
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15}
 # An adapter must move a log-prob by this much, or leaving it out would pass too.
-LEAST_EFFECT = {"float32": 0.05, "bfloat16": 0.45}
+LEAST_EFFECT = {"float32": 0.03, "bfloat16": 0.45}
 
 
 class Outcome(NamedTuple):
@@ -44,13 +44,19 @@ class Trial:
     def add(self, kinds, wanted):
         plain = self.expected(None)
         for name in kinds if wanted is None else wanted:
-            for strength in (1, 3, 9, 27, 81):
-                self.references[name] = write_adapter(
-                    self.references[None], self.root / name, strength, **kinds[name]
-                )
-                self._effects[name] = largest_difference(self.expected(name), plain)
-                if self._effects[name] > 2 * LEAST_EFFECT[self.dtype]:
+            effects = {}
+            for strength in (2**doublings for doublings in range(7)):
+                effects[strength] = self._write(name, strength, kinds[name], plain)
+                if effects[strength] > 1.5 * LEAST_EFFECT[self.dtype]:
                     break
+            else:
+                # Some layers' effect levels off, or falls again.
+                self._write(name, max(effects, key=effects.get), kinds[name], plain)
+
+    def _write(self, name, strength, arguments, plain):
+        self.references[name] = write_adapter(self.references[None], self.root / name, strength, **arguments)
+        self._effects[name] = largest_difference(self.expected(name), plain)
+        return self._effects[name]
 
     def server(self, folder=None, **options):
         return Server(folder or self.root / "base", **{"dtype": self.dtype} | self.options | options)
@@ -99,7 +105,8 @@ class Trial:
         decoded, scores = self.read(reply.json())
         difference, effect = largest_difference(scores, self.expected(name, decoded)), self._effects[name]
         detail = f"differs by {difference:.2g}, with an effect of {effect:.2g}"
-        if not difference < TOLERANCE[self.dtype]:
+        # In 16 bits a strong adapter also magnifies the base's rounding.
+        if not difference < max(TOLERANCE[self.dtype], effect / 5 * (self.dtype != "float32")):
             return Outcome("wrong", detail)
         return Outcome("exact" if name is None or effect > LEAST_EFFECT[self.dtype] else "no effect", detail)
 

@@ -1,11 +1,13 @@
 """The prompt with one image on which start-up tries a model's encoder."""
 
-from typing import Any
-
 from PIL import Image
+from vllm.inputs import MultiModalDataDict
+from vllm.multimodal.processing import BaseMultiModalProcessor, BaseProcessingInfo
 
 
-def image_prompt(processor: Any) -> tuple[list[int], dict[str, Any]]:
+def image_prompt(
+    processor: BaseMultiModalProcessor[BaseProcessingInfo],
+) -> tuple[list[int], MultiModalDataDict]:
     """Token ids and media, for vLLM's multimodal processor."""
     if text := processor.dummy_inputs.get_dummy_text({"image": 1}):
         # A thin one, as some models scale the longer side to a fixed size and then cut it into tiles.

@@ -1,7 +1,6 @@
 """The request that start-up makes, so that a server is healthy only if its model answers."""
 
-from typing import Any
-
+from vllm.inputs import TokensPrompt
 from vllm.sampling_params import SamplingParams
 
 from lorahost.engine.frontend.request_submitter import RequestLimits, RequestSubmitter
@@ -13,7 +12,7 @@ from lorahost.engine.sample_image import image_prompt
 async def answer_first_request(frontend: TextFrontend, *, with_image: bool) -> None:
     """Runs a prompt and one decoding step, as each has kernels of its own. Raises what a caller would get."""
     llm, longest = frontend.llm, frontend.llm.model_config.max_model_len - 1
-    prompt: Any = {"prompt_token_ids": [0] * min(4, longest)}
+    prompt: TokensPrompt = {"prompt_token_ids": [0] * min(4, longest)}
     if with_image:
         ids, media = image_prompt(llm.renderer.get_mm_processor())
         prompt = {"prompt_token_ids": ids, "multi_modal_data": media}

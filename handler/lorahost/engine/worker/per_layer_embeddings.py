@@ -1,7 +1,5 @@
 """Gives a text-only Gemma-3n its per-layer embeddings, which vLLM looks up only in the multimodal model."""
 
-from typing import Any
-
 from torch import Tensor
 from vllm.model_executor.models.gemma3n import Gemma3nSelfDecoder
 
@@ -20,7 +18,7 @@ def _forward_with_embeddings(
     positions: Tensor,
     inputs_embeds: Tensor | None = None,
     per_layer_inputs: Tensor | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor, Tensor]:
     if per_layer_inputs is None and input_ids is not None:
         embeddings = decoder.get_per_layer_input_embeddings(input_ids)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import product
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -58,14 +58,14 @@ class CpuExperts:
         if weight.shape[2] != experts.moe_config.intermediate_size_per_partition:
             raise UnknownKernel("on a CPU their size on each rank must be a multiple of 32")
         self._tile = _find_tile(isa, weight.dtype)
-        self._kernel: Callable[..., Any] = experts.forward_modular
+        self._kernel = cast(Callable[..., Tensor], experts.forward_modular)
         self._check_against_kernel(weight)
         patch_table.CPU_EXPERTS.apply_to(experts, self.forward)
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: object) -> Tensor:
         runs = [(run, pairs) for run in self._punica.tokens.runs if (pairs := self.pairs[run.slot])]
         if not runs:
-            return cast(Tensor, self._kernel(x, topk_weights, topk_ids, **shared))
+            return self._kernel(x, topk_weights, topk_ids, **shared)
         y, rest = torch.empty_like(x), torch.ones(len(x), dtype=torch.bool)
         for (_, start, stop), pairs in runs:
             y[start:stop] = self._compute(

@@ -6,11 +6,10 @@ image is a sequence of its own that has its request's keys up to the image's end
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata
 from vllm.v1.attention.backends.cpu_attn import (
     CPUAttentionBackendImpl,
     CPUAttentionMetadata,
@@ -71,14 +70,14 @@ def _build_with_images(
 
 def _forward_with_images(
     attention: CPUAttentionBackendImpl,
-    layer: Any,
+    layer: AttentionLayer,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     kv_cache: Tensor,
     attn_metadata: CPUAttentionMetadata | None,
     output: Tensor,
-    **scales: Any,
+    **scales: Tensor | None,
 ) -> Tensor:
     _forward(attention, layer, query, key, value, kv_cache, attn_metadata, output, **scales)
     if isinstance(attn_metadata, _MetadataWithImages) and attn_metadata.mm_prefix_range:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,11 @@ from lorahost.engine import patch_table
 from lorahost.engine.worker.lora.context import CannotAdapt, LoRAContext, ModuleTensors, SlotAssignment
 from lorahost.engine.worker.trace.calls import TOKENS, Call
 from lorahost.engine.worker.trace.loader import MODEL_ERRORS, Placement
+from lorahost.engine.worker.trace.markers import Arguments, Named
 
 _Packed = tuple[Tensor, Tensor]
+# A norm that also adds the residual returns that too.
+_Normed = Tensor | tuple[Tensor, ...]
 
 
 class AdaptedNorm:
@@ -53,10 +56,10 @@ class AdaptedNorm:
             for _ in range(2)
         )
         self._replaced = context.per_slot(Feature.NORMS, 1, dtype=torch.bool)
-        self._inner: Callable[..., Any] = module.forward
+        self._inner: Callable[..., _Normed] = module.forward
         patch_table.NORM_FORWARD.apply_to(module, self.forward)
 
-    def forward(self, *arguments: Any, **named: Any) -> Any:
+    def forward(self, *arguments: object, **named: object) -> _Normed:
         if Feature.NORMS not in self._context.in_use:
             return self._inner(*arguments, **named)
         unit = _normed(self._unit, arguments, named)
@@ -146,7 +149,7 @@ def _copy_with(module: nn.Module, weight: Tensor, bias: Tensor) -> nn.Module:
     return copy.deepcopy(module, replaced)
 
 
-def _normed(module: nn.Module, arguments: Any, named: Any) -> Tensor:
+def _normed(module: nn.Module, arguments: Arguments, named: Named) -> Tensor:
     """The module's first output, in float32. It gets copies, as vLLM's norms overwrite their inputs."""
     arguments, named = tree_map_only(Tensor, torch.clone, (arguments, named))
     result = module.forward(*arguments, **named)

@@ -93,7 +93,7 @@ class EncoderPairs:
         self._slots[slot] = packed
 
     def add_lora_linear(
-        self, y: Tensor, x: Tensor, _a: object, _b: object, _scale: float, sizes: Any
+        self, y: Tensor, x: Tensor, _a: object, _b: object, _scale: float, sizes: list[int]
     ) -> Tensor:
         for pair, part in zip(
             self._slots[self._context.encoder_slot] or (), torch.split(y, sizes, -1), strict=False
@@ -108,7 +108,7 @@ def attach_pairs(
     layer: BaseLinearLayerWithLoRA, sizes: Sequence[int], context: LoRAContext, *, in_encoder: bool
 ) -> PairStore[Any]:
     """Gives vLLM's layer these slices in place of its own, and returns where their pairs go."""
-    store: PairStore[Any]
+    store: EncoderPairs | LoRAPool | StackedPairs
     a: object
     b: object = None
     if in_encoder:

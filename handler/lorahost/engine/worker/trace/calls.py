@@ -2,11 +2,11 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,14 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.lora.layers import BaseLayerWithLoRA
-from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.model_executor.models.interfaces import SupportsMultiModal, SupportsPP, requires_raw_input_tokens
 from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from lorahost.engine.sample_image import image_prompt
 from lorahost.engine.worker.trace.loader import MODEL_ERRORS
+from lorahost.engine.worker.trace.markers import Arguments, Named
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +33,8 @@ TOKENS = 13
 class Call:
     """One call of a module."""
 
-    arguments: tuple[Any, ...]
-    named: dict[str, Any]
+    arguments: Arguments
+    named: Named
     # Whether the image encoder made it, rather than the language model.
     is_for_image: bool
 
@@ -48,7 +50,7 @@ class _Calls:
         self.by_module: dict[nn.Module, list[Call]] = defaultdict(list)
         self.is_for_image = False
 
-    def add(self, module: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+    def add(self, module: nn.Module, arguments: Arguments, named: Named) -> None:
         self.by_module[module].append(Call(arguments, named, self.is_for_image))
 
 
@@ -94,35 +96,37 @@ def observe_calls(
     return calls.by_module
 
 
-def _run_on_tokens(model: Any, config: VllmConfig, device: torch.device, *, embeds_first: bool) -> None:
+def _run_on_tokens(model: nn.Module, config: VllmConfig, device: torch.device, *, embeds_first: bool) -> None:
     """Calls the model as vLLM's model runners do when they profile it."""
     model_config, stages = config.model_config, get_pp_group()
     ids, positions = (
         torch.zeros(TOKENS, dtype=torch.int32, device=device),
         torch.arange(TOKENS, device=device),
     )
-    inputs: dict[str, Any] = {"input_ids": ids, "inputs_embeds": None, "intermediate_tensors": None}
+    inputs: Named = {"input_ids": ids, "inputs_embeds": None, "intermediate_tensors": None}
     if model_config.uses_mrope:
         positions = positions.repeat(model_config.mrope_num_dims, 1)
     if not stages.is_first_rank:
-        inputs["intermediate_tensors"] = model.make_empty_intermediate_tensors(
-            batch_size=TOKENS, dtype=model_config.dtype, device=device
+        inputs["intermediate_tensors"] = cast(SupportsPP, model).make_empty_intermediate_tensors(
+            batch_size=TOKENS, dtype=cast(torch.dtype, model_config.dtype), device=device
         )
     elif embeds_first:
         no_image = torch.zeros(TOKENS, dtype=torch.bool, device=device)
-        inputs["inputs_embeds"] = model.embed_input_ids(ids, multimodal_embeddings=[], is_multimodal=no_image)
+        inputs["inputs_embeds"] = cast(SupportsMultiModal, model).embed_input_ids(
+            ids, multimodal_embeddings=[], is_multimodal=no_image
+        )
         inputs["input_ids"] = ids if requires_raw_input_tokens(model) else None
     hidden = model(positions=positions, **inputs)
     if stages.is_last_rank:
-        model.compute_logits(hidden[:1])
+        cast(Callable[[Tensor], object], model.compute_logits)(hidden[:1])
 
 
-def _run_on_image(model: Any, config: VllmConfig, device: torch.device) -> None:
+def _run_on_image(model: nn.Module, config: VllmConfig, device: torch.device) -> None:
     processor = MULTIMODAL_REGISTRY.create_processor(config.model_config)
     if not processor.info.allowed_mm_limits.get("image"):
         return
     ids, media = image_prompt(processor)
     processed = processor(ids, processor.info.parse_mm_data(media))
-    items = [("image", cast(Any, item)) for item in processed["mm_kwargs"]["image"]]
+    items = [("image", cast(MultiModalKwargsItem, item)) for item in processed["mm_kwargs"]["image"]]
     for _, _, inputs in group_and_batch_mm_kwargs(items, device=device):
-        model.embed_multimodal(**inputs)
+        cast(SupportsMultiModal, model).embed_multimodal(**inputs)

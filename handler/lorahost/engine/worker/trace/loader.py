@@ -7,15 +7,16 @@ the same whether the real model was loaded from files or from chunks, and howeve
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+from transformers import PreTrainedModel
+from transformers.core_model_loading import PrefixChange, WeightTransform, revert_weight_conversion
 from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.offloader import NoopOffloader, get_offloader, set_offloader
@@ -23,13 +24,14 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from lorahost.checkpoint.layout import Layout, build_empty_model, layout_of
 from lorahost.engine import patch_table
-from lorahost.engine.worker.trace.markers import ROW_BITS, Marker
+from lorahost.engine.worker.trace.markers import ROW_BITS, Arguments, Marker, Named
 from lorahost.engine.worker.trace.recorder import Origins, Recorder
 
 log = logging.getLogger(__name__)
 
 # What a model's code raises when it is given inputs that it did not expect.
 MODEL_ERRORS = (RuntimeError, ValueError, TypeError, AttributeError, LookupError, AssertionError)
+_ALLOCATIONS: tuple[object, ...] = (torch.empty, torch.zeros)
 
 
 class Block(NamedTuple):
@@ -81,7 +83,9 @@ def trace_loader(config: VllmConfig) -> LoaderTrace:
     return trace
 
 
-def _trace(config: VllmConfig, source: Any, layout: Layout, prefixes: list[Any]) -> LoaderTrace:
+def _trace(
+    config: VllmConfig, source: PreTrainedModel, layout: Layout, prefixes: list[WeightTransform]
+) -> LoaderTrace:
     try:
         with torch.inference_mode(False), torch.no_grad():
             return _load_markers(_unquantised(config), source, layout, prefixes)
@@ -89,7 +93,9 @@ def _trace(config: VllmConfig, source: Any, layout: Layout, prefixes: list[Any])
         return LoaderTrace(layout, failure=f"{type(error).__name__}: {str(error)[:300]}")
 
 
-def _load_markers(config: VllmConfig, source: Any, layout: Layout, prefixes: list[Any]) -> LoaderTrace:
+def _load_markers(
+    config: VllmConfig, source: PreTrainedModel, layout: Layout, prefixes: list[WeightTransform]
+) -> LoaderTrace:
     weights, trace = dict(_markers(source, layout)), LoaderTrace(layout)
     sources = list(weights)
     for prefix in prefixes:
@@ -101,7 +107,9 @@ def _load_markers(config: VllmConfig, source: Any, layout: Layout, prefixes: lis
         model = _empty_model(config)
         with Recorder(model.parameters()) as recorder:
             # As `save_pretrained` would write them, which is how checkpoints are.
-            cast(Any, model).load_weights(iter(revert_weight_conversion(source, weights).items()))
+            cast(Callable[..., object], model.load_weights)(
+                iter(revert_weight_conversion(source, weights).items())
+            )
     recorder.forget_all_but(model.parameters())
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -141,10 +149,14 @@ class _MatricesWithoutMemory(TorchFunctionMode):
     """Puts new matrices on the meta device. Vectors stay real, as some layers read them in `__init__`."""
 
     def __torch_function__(
-        self, function: Any, _types: object, arguments: Sequence[Any] = (), named: Any = None
-    ) -> Any:
+        self,
+        function: Callable[..., Tensor],
+        _types: object,
+        arguments: Arguments = (),
+        named: Named | None = None,
+    ) -> object:
         named = named or {}
-        if function in (torch.empty, torch.zeros):
+        if function in _ALLOCATIONS:
             empty = function(*arguments, **named | {"device": "meta"})
             if empty.ndim > 1:
                 return empty

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+# What an operator or a module is called with, by position and by name. Only the callee knows their types.
+Arguments = Sequence[Any]
+Named = dict[str, Any]
 # A row's id is its source's number, shifted by this many bits, plus its place in that source.
 ROW_BITS = 40
 
@@ -50,7 +53,7 @@ def compact(part: Tensor, keep: int | None = None) -> Tensor:
     return part.as_strided(shape, strides)
 
 
-def move(operation: object, arguments: Sequence[Any], named: dict[str, Any]) -> Marker | list[Marker] | None:
+def move(operation: object, arguments: Arguments, named: Named) -> Marker | list[Marker] | None:
     """The result of an operation that only rearranges markers. None for any other."""
     first, *rest = arguments
     if operation in _JOINS and all(isinstance(one, Marker) for one in first):
@@ -65,11 +68,12 @@ def move(operation: object, arguments: Sequence[Any], named: dict[str, Any]) -> 
     apply = operation if operation in _VIEWS else _REARRANGEMENTS.get(operation)
     if not callable(apply):
         return None
-    rows: Any = apply(first.rows, *rest, **named)
-    columns: Any = apply(first.columns, *rest, **named)
+    rows, columns = apply(first.rows, *rest, **named), apply(first.columns, *rest, **named)
+    if rows is None or columns is None:
+        return None
     if isinstance(rows, Tensor):
         return Marker(rows, columns, first.dtype)
-    return rows and [Marker(*pair, first.dtype) for pair in zip(rows, columns, strict=True)]
+    return [Marker(*pair, first.dtype) for pair in zip(rows, columns, strict=True)]
 
 
 def _reshape(part: Tensor, shape: Sequence[int]) -> Tensor:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lorahost.engine.worker.trace.markers import ROW_BITS, Marker, aten, compact, move
+from lorahost.engine.worker.trace.markers import ROW_BITS, Arguments, Marker, Named, aten, compact, move
 
 _OVERWRITES = {aten.copy_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default}
 
@@ -58,8 +58,8 @@ class Recorder(TorchDispatchMode):
             self._mark_changed(origins.rows)
 
     def __torch_dispatch__(
-        self, operation: Any, _types: object, arguments: Sequence[Any] = (), named: Any = None
-    ) -> Any:
+        self, operation: OpOverload, _types: object, arguments: Arguments = (), named: Named | None = None
+    ) -> object:
         named = named or {}
         if arguments and (moved := move(operation, arguments, named)) is not None:
             return moved
