@@ -85,7 +85,7 @@ def _cells(group):
 def _reason(message):
     """The cause in a refusal, without the layer's name or the fix."""
     cause = re.split(r"\. [A-Z]|; train without", message.rpartition("would go unused: ")[2])[0]
-    return re.sub(r"\bmodel\.[\w.]+\w", "that layer", cause).rstrip(".") + "."
+    return re.sub(r"(the base's )?\bmodel\.[\w.]+\w", "that layer", cause).rstrip(".") + "."
 
 
 def _row(cells):

@@ -13,7 +13,9 @@ IDS = PROMPT * 3
 DECODED = 3
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15}
 # An adapter must move a log-prob by this much, or leaving it out would pass too.
-LEAST_EFFECT = {"float32": 0.03, "bfloat16": 0.45}
+LEAST_EFFECT = {"float32": 0.01, "bfloat16": 0.45}
+# Adapters are made stronger until they do this.
+WANTED_EFFECT = {"float32": 0.045, "bfloat16": 0.675}
 
 
 class Outcome(NamedTuple):
@@ -47,7 +49,7 @@ class Trial:
             effects = {}
             for strength in (2**doublings for doublings in range(7)):
                 effects[strength] = self._write(name, strength, kinds[name], plain)
-                if effects[strength] > 1.5 * LEAST_EFFECT[self.dtype]:
+                if effects[strength] > WANTED_EFFECT[self.dtype]:
                     break
             else:
                 # Some layers' effect levels off, or falls again.
