@@ -7,6 +7,7 @@ from importlib import metadata
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from tests.support.requirements import ROOT, declared
@@ -41,6 +42,14 @@ def test_the_lock_satisfies_setup_cfg(extra):
     for wanted in declared(extra):
         version = versions.get(canonicalize_name(wanted.name))
         assert version and version in wanted.specifier, f"{wanted}: run .venv/bin/python container/lock"
+
+
+def test_every_locked_package_takes_the_cpu_images_python():
+    installed = {canonicalize_name(one.name): one for one in metadata.distributions()}
+    # Debian 12's. A package that has moved on since the lock was written says nothing about its pin.
+    for name, version in locked("cpu").items():
+        if name in installed and installed[name].version == version:
+            assert "3.11.2" in SpecifierSet(installed[name].metadata.get("Requires-Python", "")), name
 
 
 def test_the_gpu_image_leaves_vllm_and_torch_to_its_base():
