@@ -13,12 +13,22 @@ from lorahost.checkpoint.layout import Layout
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.verify import serving_dtype
 from lorahost.settings import Settings
+from lorahost.settings.vllm_option_classes import refuse_harmful_options
 
 log = logging.getLogger(__name__)
 
 
 def adapters_to_start_with(settings: Settings, model: ModelFiles) -> dict[str, str] | None:
-    """The source of each start-up adapter, by name. None where adapters are off."""
+    """The source of each start-up adapter, by name. None where adapters are off.
+
+    It also refuses vLLM's harmful options, most of which do harm only where adapters are on.
+    """
+    sources = _sources_if_on(settings, model)
+    refuse_harmful_options(settings, has_adapters=sources is not None)
+    return sources
+
+
+def _sources_if_on(settings: Settings, model: ModelFiles) -> dict[str, str] | None:
     sources = start_up_adapters(settings, model.source)
     if settings.enable_lora is False:
         if sources:
