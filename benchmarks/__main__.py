@@ -2,8 +2,8 @@
 
 import argparse
 import importlib
-import os
 
+from benchmarks.environment import isolate
 from benchmarks.report import Report
 
 BENCHMARKS = {
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "probes": "the slowest health probe while one caller asks for much",
     "loading": "2 GiB of weights from S3 and from disk, and peak memory",
     "startup": "from process start to the first adapter token",
+    "compile_cache": "a compiled start on an empty disk, with and without option.compile_cache",
     "scale": "throughput with 10,000 adapters in a store",
     "store": "start-up with that store, and with an empty one",
     "stall": "a stream's longest gap while a 150 MB adapter registers",
@@ -25,7 +26,7 @@ BENCHMARKS = {
 
 
 def main() -> None:
-    listing = "\n".join(f"  {name:12}{meaning}" for name, meaning in BENCHMARKS.items())
+    listing = "\n".join(f"  {name:15}{meaning}" for name, meaning in BENCHMARKS.items())
     parser = argparse.ArgumentParser(
         "scripts/benchmark",
         description=__doc__,
@@ -38,20 +39,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is named {unknown.pop()}")
-    for name in [name for name in os.environ if name.startswith(("AWS_", "OPTION_", "SAGEMAKER_"))]:
-        del os.environ[name]
-    os.environ.update(
-        AWS_ACCESS_KEY_ID="benchmark",
-        AWS_SECRET_ACCESS_KEY="benchmark",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-        AWS_CONFIG_FILE=os.devnull,
-        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-        VLLM_NO_USAGE_STATS="1",
-        VLLM_LOGGING_LEVEL="ERROR",
-        HF_HUB_DISABLE_TELEMETRY="1",
-        HF_HUB_DISABLE_PROGRESS_BARS="1",
-    )
+    isolate()
     for name in options.names or BENCHMARKS:
         report = Report(name, options.dtype, options.rounds)
         importlib.import_module(f"benchmarks.{name}").run(report)

@@ -53,7 +53,7 @@ def run(report: Report) -> None:
         for warm_up in trials.values():
             warm_up(8, 2)
         timings = report.in_turns(trials, 5)
-        reserved = dict(re.findall(r"feature (\w+) reserves ([\d.]+)", full.log()))
+        reserved = {name: size for size, name in re.findall(r"([\d.]+) MiB .* feature (\w+)", full.log())}
     usual = rates(timings["plain, no feature reserved"])
     report.table(
         [f"Kind, {report.dtype}", "Tokens/s", "Over plain", "MiB reserved"],

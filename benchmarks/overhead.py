@@ -16,7 +16,10 @@ def run(report: Report) -> None:
     rows = []
     with Lorahost(tiny(), adapters, **options) as ours, Stock(tiny(), adapters, **options) as stock:
         for title, requests, tokens in (("a request of one token", 640, 1), ("a streamed token", 16, 400)):
-            trials = {server: partial(_milliseconds, server, requests, tokens) for server in (ours, stock)}
+            trials = {
+                server: partial(cpu_milliseconds, server, ["a"] * requests, tokens)
+                for server in (ours, stock)
+            }
             for warm_up in trials.values():
                 warm_up()
             own, peer = report.in_turns({"lorahost": trials[ours], "stock": trials[stock]}, 5).values()
@@ -24,8 +27,8 @@ def run(report: Report) -> None:
     report.table(["CPU ms for", "lorahost", "Stock vLLM", "lorahost / stock"], rows)
 
 
-def _milliseconds(server: Server, requests: int, tokens: int) -> float:
+def cpu_milliseconds(server: Server, names: list[str], tokens: int) -> float:
     process = psutil.Process(server.process.pid)
     before = sum(process.cpu_times()[:2])
-    send(server, ["a"] * requests, 8, tokens)
-    return 1000 * (sum(process.cpu_times()[:2]) - before) / (requests * tokens)
+    send(server, names, 8, tokens)
+    return 1000 * (sum(process.cpu_times()[:2]) - before) / (len(names) * tokens)

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 import statistics
+import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -15,9 +17,9 @@ T = TypeVar("T")
 
 
 class Report:
-    def __init__(self, name: str, dtype: str, rounds: int | None) -> None:
+    def __init__(self, name: str, dtype: str, rounds: int | None, path: Path | None = None) -> None:
         self.dtype, self._rounds = dtype, rounds
-        self._path = BUILD / "results" / f"{name}.md"
+        self._path = path or BUILD / "results" / f"{name}.md"
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.write_text("")
         self.say(f"## {name}\n\n{hardware()}")
@@ -80,10 +82,8 @@ def hardware() -> str:
     described = Path("/proc/cpuinfo").read_text()
     model = re.search(r"model name\s*: (.*)", described)
     units = [unit for unit in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if unit in described.split()]
-    cards = [
-        file.read_text().splitlines()[0].split(":")[1].strip()
-        for file in Path("/proc/driver/nvidia/gpus").glob("*/information")
-    ]
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    cards = subprocess.check_output(query, text=True).splitlines() if shutil.which(query[0]) else []
     memory = psutil.virtual_memory().total / 2**30
     processor = f"{psutil.cpu_count()} cores of {model[1] if model else 'a CPU'} ({', '.join(units)})"
     return ", ".join([processor, f"{memory:.0f} GiB", *(cards or ["no GPU"])])

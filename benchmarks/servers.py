@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -28,8 +28,19 @@ _ON_CPU = {"kv_cache_memory_bytes": 2**30}
 _ON_GPU = {"kv_cache_memory_bytes": 2**30, "gpu_memory_utilization": 0.1}
 
 
+def empty_caches(folder: Path) -> dict[str, str]:
+    """Variables that move everything which a server compiles into this folder."""
+    folder.mkdir(exist_ok=True)
+    # torch keeps precompiled headers in the temporary folder, whatever it is told.
+    names = ("TMPDIR", "XDG_CACHE_HOME", "TRITON_HOME", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH")
+    return dict.fromkeys(names, str(folder)) | {"VLLM_RPC_BASE_PATH": tempfile.gettempdir()}
+
+
 class Server(ABC):
-    """Keyword arguments are vLLM's engine options. `threads` defaults to every core."""
+    """Keyword arguments are vLLM's engine options. `threads` defaults to every core.
+
+    `launcher` is a module that runs the server's own.
+    """
 
     def __init__(
         self,
@@ -38,8 +49,10 @@ class Server(ABC):
         *,
         threads: int | None = None,
         variables: Mapping[str, str] | None = None,
+        launcher: Sequence[str] = (),
         **options: object,
     ) -> None:
+        self._launcher = launcher
         self.model, self.adapters = model, dict(adapters or {})
         self.options = _COMMON | (_ON_CPU if on_cpu() else _ON_GPU) | options
         self.cores = sorted(os.sched_getaffinity(0))[:threads]
@@ -71,7 +84,7 @@ class Server(ABC):
         self.started = time.perf_counter()
         with (self.scratch / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", *words, "--host=127.0.0.1", f"--port={port}"],
+                [sys.executable, "-m", *self._launcher, *words, "--host=127.0.0.1", f"--port={port}"],
                 env=os.environ | binding | variables | self._variables,
                 stdout=log,
                 stderr=log,
@@ -101,6 +114,18 @@ class Server(ABC):
 
     def first_token(self, adapter: str) -> None:
         self.post("/v1/completions", {"model": adapter, "prompt": [1, 2, 3], "max_tokens": 1})
+
+    def seconds_to_first_token(self, adapter: str) -> float:
+        """From the start of its process, so call it as soon as it is ready."""
+        self.first_token(adapter)
+        return time.perf_counter() - self.started
+
+    def wait_for_log(self, words: str) -> None:
+        deadline = time.monotonic() + 120
+        while words not in self.log():
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{type(self).__name__} never logged {words!r}:\n{self.log()[-4000:]}")
+            time.sleep(0.1)
 
     def processes(self) -> list[psutil.Process]:
         top = psutil.Process(self.process.pid)
@@ -160,7 +185,7 @@ class Stock(Server):
             described = self.scratch / f"vllm-{version}+cpu.dist-info/METADATA"
             described.parent.mkdir()
             described.write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}+cpu\n")
-            variables["PYTHONPATH"] = str(self.scratch)
+            variables["PYTHONPATH"] = os.pathsep.join([str(self.scratch), os.environ["PYTHONPATH"]])
         if on_cpu() and options["enforce_eager"]:
             # Spares its first request the compiling of helpers.
             variables["TORCHDYNAMO_DISABLE"] = "1"

@@ -1,7 +1,6 @@
 """From process start to the first token of an adapter, on SmolLM2."""
 
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +18,8 @@ def run(report: Report) -> None:
             variables = {"VLLM_CACHE_ROOT": str(cache)}
             adapters = {"a": lora(smollm(), 16)}
             server = kind(models[kind], adapters, variables=variables, dtype=report.dtype, max_lora_rank=16)
-            return seconds_to_first_token(server, "a")
+            with server:
+                return server.seconds_to_first_token("a")
 
         rows = []
         for kind in models:
@@ -29,9 +29,3 @@ def run(report: Report) -> None:
             ours, stock = report.in_turns(trials, 3).values()
             rows.append((title, spread(ours), spread(stock), ratio(ours, stock)))
     report.table(["vLLM's cache", "lorahost, s", "Stock vLLM, s", "lorahost / stock"], rows)
-
-
-def seconds_to_first_token(server: Server, adapter: str) -> float:
-    with server:
-        server.first_token(adapter)
-        return time.perf_counter() - server.started

@@ -7,12 +7,12 @@ from benchmarks.material import made
 from benchmarks.report import Report, ratio, spread
 from benchmarks.scale import STORED, full_store, with_store
 from benchmarks.servers import BASE, Lorahost
-from benchmarks.startup import seconds_to_first_token
 
 
 def run(report: Report) -> None:
     def start(store: Path) -> float:
-        return seconds_to_first_token(with_store(Lorahost, store, report.dtype), BASE)
+        with with_store(Lorahost, store, report.dtype) as server:
+            return server.seconds_to_first_token(BASE)
 
     stores = {"empty": made("empty-store", Path.mkdir), "full": full_store()}
     empty, full = report.in_turns({name: partial(start, store) for name, store in stores.items()}, 8).values()

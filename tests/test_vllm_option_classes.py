@@ -20,8 +20,8 @@ from lorahost.settings.vllm_options import option_kinds
 ROOT = Path(__file__).parent.parent
 # The tests that compare a server's answers with PEFT's under the options that they set.
 COMPARED_WITH_PEFT = [
-    ROOT / f"tests/server/test_{name}.py"
-    for name in ("vllm_options", "adapter_parity", "runner_v2", "speculation")
+    *(ROOT / f"tests/server/test_{name}.py" for name in ("vllm_options", "adapter_parity", "speculation")),
+    *(ROOT / f"tests/gpu_path/{name}.py" for name in ("checks", "trial")),
 ]
 
 
@@ -132,7 +132,7 @@ def names_given_values(file):
 
 
 def test_the_options_called_tested_are_set_by_tests_that_compare_with_peft():
-    given = {name for file in COMPARED_WITH_PEFT if file.exists() for name in names_given_values(file)}
+    given = {name for file in COMPARED_WITH_PEFT for name in names_given_values(file)}
     assert set(TESTED_WITH_ADAPTERS.split()) - given == set()
 
 

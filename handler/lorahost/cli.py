@@ -142,16 +142,27 @@ def check(
     ] = False,
     prompt: Annotated[list[str] | None, Option(help="A text to compare on. Repeatable.")] = None,
     peft_base: Annotated[str | None, Option(help="The unsharded model, for PEFT.")] = None,
+    instance_type: Annotated[
+        str | None, Option(help="Say what fits in the GPUs of this SageMaker type, such as ml.g6.2xlarge.")
+    ] = None,
 ) -> None:
     """Say whether a folder will serve, and whether adapters will be accepted."""
     from lorahost.startup.configuration import read_settings
 
     configured = read_settings(folder)
+    if against_peft and instance_type:
+        raise typer.BadParameter("--against-peft runs on this machine. Run it without --instance-type.")
     if against_peft:
         _check_against_peft(configured, sources, prompt, peft_base)
         return
     from lorahost.commands.check import check
+    from lorahost.commands.check_instance import Instance
 
+    instance = None
+    if instance_type:
+        from lorahost.deploy.instances import gpus_of
+
+        instance = Instance(instance_type, gpus_of(instance_type))
     with _progress(transient=True) as progress:
         task = progress.add_task("Checking", total=None)
         verdicts = check(
@@ -159,6 +170,7 @@ def check(
             sources or (),
             deep=deep,
             checked=lambda size, total: progress.update(task, advance=size, total=total),
+            instance=instance,
         )
     for verdict in verdicts:
         typer.echo(f"{'REFUSED' if verdict.refusal else 'OK'}: {verdict.subject}")

@@ -174,7 +174,6 @@ def test_nothing_is_written_into_another_object_without_a_row():
         "manager.pins",
         "packed.members",
         "packed.vectors",
-        "self.context.in_use",
         "trace.changed",
     }
     # What a replacement does in place of the function that it replaces, and one field of a request.

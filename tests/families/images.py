@@ -160,7 +160,7 @@ class ImageTrial(Trial):
     options = Trial.options | {"images": True, "max_model_len": 2048, "max_num_batched_tokens": 2048}
 
     @classmethod
-    def of(cls, family, root, wanted=None):
+    def of(cls, family, root, wanted=None, dtype="float32"):
         source, base = IMAGE_FAMILIES[family], root / "base"
         if callable(source):
             described, processor = source()
@@ -170,7 +170,7 @@ class ImageTrial(Trial):
             processor = transformers.AutoProcessor.from_pretrained(source)
             load_base(source).save_pretrained(base)
         processor.save_pretrained(base)
-        trial = cls(root, "float32", {None: load_base(base)})
+        trial = cls(root, dtype, {None: load_base(base)})
         trial.processor = transformers.AutoProcessor.from_pretrained(base)
         trial.add(image_adapter_kinds(trial.references[None]), wanted)
         return trial

@@ -11,11 +11,11 @@ from tests.support.server import PROMPT, Server, together
 # Longer than the tiny models' sliding windows, and long enough for the CPU's matrix products.
 IDS = PROMPT * 3
 DECODED = 3
-TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15}
+TOLERANCE = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
 # An adapter must move a log-prob by this much, or leaving it out would pass too.
-LEAST_EFFECT = {"float32": 0.01, "bfloat16": 0.45}
+LEAST_EFFECT = {"float32": 0.01, "float16": 0.1, "bfloat16": 0.45}
 # Adapters are made stronger until they do this.
-WANTED_EFFECT = {"float32": 0.045, "bfloat16": 0.675}
+WANTED_EFFECT = {"float32": 0.045, "float16": 0.2, "bfloat16": 0.675}
 
 
 class Outcome(NamedTuple):
@@ -85,12 +85,15 @@ class Trial:
             if not reply.ok:
                 verdict = "refused" if reply.status_code == 424 else "crashed"
                 outcomes[name] = Outcome(verdict, reply.json()["error"].removeprefix(f"{self.root / name}: "))
-        served = [name for name in self.references if name not in outcomes]
-        replies = together(lambda name: self.ask(server, name), served)
-        return outcomes | {name: self._compare(name, one) for name, one in zip(served, replies, strict=True)}
+        return outcomes | self.ask_all(server, but=outcomes)
 
-    def ask(self, server, name):
-        body = {"model": name, "prompt": IDS, "max_tokens": DECODED, "temperature": 0, "ignore_eos": True}
+    def ask_all(self, server, but=()):
+        served = [name for name in self.references if name not in but]
+        replies = together(lambda name: self.ask(server, name), served)
+        return {name: self._compare(name, one) for name, one in zip(served, replies, strict=True)}
+
+    def ask(self, server, name, ids=IDS):
+        body = {"model": name, "prompt": ids, "max_tokens": DECODED, "temperature": 0, "ignore_eos": True}
         return server.post("/v1/completions", body | {"echo": True, "logprobs": 0, "return_token_ids": True})
 
     def read(self, reply):
@@ -107,8 +110,8 @@ class Trial:
         decoded, scores = self.read(reply.json())
         difference, effect = largest_difference(scores, self.expected(name, decoded)), self._effects[name]
         detail = f"differs by {difference:.2g}, with an effect of {effect:.2g}"
-        # In 16 bits a strong adapter also magnifies the base's rounding.
-        if not difference < max(TOLERANCE[self.dtype], effect / 5 * (self.dtype != "float32")):
+        # In bfloat16 a strong adapter also magnifies the base's rounding.
+        if not difference < max(TOLERANCE[self.dtype], effect / 5 * (self.dtype == "bfloat16")):
             return Outcome("wrong", detail)
         return Outcome("exact" if name is None or effect > LEAST_EFFECT[self.dtype] else "no effect", detail)
 

@@ -39,7 +39,7 @@ def test_every_kind_is_exact_alone_and_in_a_mixed_batch(family, tiny, tmp_path, 
     plain = token_logprobs(load_model(base), LONG_PROMPT)
     prompts, expected = {None: LONG_PROMPT}, {None: plain}
     with Server(folder, max_loras=4, max_cpu_loras=8, max_model_len=512, **ALL_FEATURES) as server:
-        assert re.search(r"feature vocabulary reserves \d", server.output)
+        assert re.search(r"MiB on each device for the feature vocabulary", server.output)
         for name, build in SOUND.items():
             if (name.startswith(PACKAGING) and family != "mistral") or not (
                 case := build(base, tmp_path / name)
@@ -78,7 +78,7 @@ def test_a_saved_head_in_16_bits(tenants, tmp_path):
     adapter = make_lora(folder, folder / "adapters/head", modules_to_save=["lm_head"])
     expected = token_logprobs(load_peft(folder, adapter), PROMPT)
     with Server(folder, dtype="bfloat16") as server:
-        assert re.search(r"feature vocabulary reserves \d", server.output)
+        assert re.search(r"MiB on each device for the feature vocabulary", server.output)
         tolerance = largest_difference(expected, tenants.expected(None)) / 10
         assert_close(server.logprobs("head"), expected, tolerance)
 

@@ -106,7 +106,27 @@ def test_a_loader_that_secretly_reorders_or_scales_and_a_layer_left_uncalled(tmp
     assert_outcomes(trial.run(before=SECRETS), trial, refused)
 
 
-def test_an_int8_base_takes_adapters(tenants, tmp_path):
+def test_a_norm_whose_weight_a_fused_kernel_reads_is_refused(tmp_path):
+    # As Qwen3-Next's attention does on a GPU.
+    fused = """
+import torch
+from vllm.model_executor.models import qwen3
+
+build = qwen3.Qwen3Attention.__init__
+
+def building(attention, *arguments, **named):
+    build(attention, *arguments, **named)
+    norm = attention.q_norm
+    vars(attention)["q_norm"] = lambda q: torch.rms_norm(q, q.shape[-1:], norm.weight, norm.variance_epsilon)
+
+qwen3.Qwen3Attention.__init__ = building
+"""
+    trial = Trial.of("Qwen3", tmp_path, ["norm self_attn.q_norm", "norm self_attn.k_norm"])
+    assert_outcomes(trial.run(before=fused), trial, {"norm self_attn.q_norm": NEVER_CALLED})
+
+
+@pytest.mark.parametrize("scales", ["dynamic", "static"])
+def test_an_int8_base_takes_lora_and_with_dynamic_scales_dora(scales, tenants, tmp_path):
     packed, twin = (shutil.copytree(tenants.base, tmp_path / name) for name in ("int8", "twin"))
     floats = {key: value.bfloat16() for key, value in load_file(twin / "model.safetensors").items()}
     stored = dict(floats)
@@ -114,13 +134,16 @@ def test_an_int8_base_takes_adapters(tenants, tmp_path):
         stored[f"{key}_scale"] = scale = floats[key].abs().amax(1, keepdim=True) / 126
         stored[key] = (floats[key].float() / scale).round().to(torch.int8)
         floats[key] = stored[key] * scale.float()
+        if scales == "static":
+            stored[key.replace(".weight", ".input_scale")] = torch.tensor([5 / 127], dtype=torch.bfloat16)
     save_file(stored, packed / "model.safetensors", {"format": "pt"})
     save_file(floats, twin / "model.safetensors", {"format": "pt"})
     eight_bits = {"num_bits": 8, "type": "int", "symmetric": True}
     group = {
         "targets": ["Linear"],
         "weights": eight_bits | {"strategy": "channel"},
-        "input_activations": eight_bits | {"strategy": "token", "dynamic": True},
+        "input_activations": eight_bits
+        | ({"strategy": "tensor"} if scales == "static" else {"strategy": "token", "dynamic": True}),
     }
     described = {"quant_method": "compressed-tensors", "format": "int-quantized", "ignore": ["lm_head"]}
     edit_json(
@@ -130,9 +153,15 @@ def test_an_int8_base_takes_adapters(tenants, tmp_path):
     )
     expected = token_logprobs(load_peft(twin, make_lora(twin, packed / "adapters/a", lora_alpha=64)), PROMPT)
     effect = largest_difference(expected, token_logprobs(load_model(twin), PROMPT))
-    with Server(packed) as server:
+    dora = make_lora(twin, tmp_path / "dora", lora_alpha=64, use_dora=True)
+    with Server(packed, adapter_features="dora") as server:
         # The twin does not round activations.
         assert_close(server.logprobs("a"), expected, effect / 5)
+        if scales == "static":
+            assert "by fixed scales" in server.register("dora", dora, status=424).text
+        else:
+            server.register("dora", dora)
+            assert_close(server.logprobs("dora"), token_logprobs(load_peft(twin, dora), PROMPT), effect / 5)
 
 
 def test_the_stored_sample_of_prepared_format_2_still_serves(tmp_path):

@@ -14,8 +14,9 @@ from prometheus_client import CollectorRegistry
 from safetensors.numpy import save_file
 
 from lorahost.adapter_features import Feature
-from lorahost.adapters.limits import AdapterLimits, Reservation
+from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import Preparation, Summary, open_prepared
+from lorahost.adapters.reservation import Reservation
 from lorahost.checkpoint.layout import Layout, ModuleSpec
 from lorahost.engine.interface import AdapterCounts, DamagedFile, HostAdapterHandle
 from lorahost.errors import AdapterRefused
@@ -26,7 +27,9 @@ from lorahost.service.service import Service
 from lorahost.settings import Settings
 
 LAYOUT = Layout("test", {"embed": ModuleSpec("embedding", (8, 4))}, "embed", "embed", True, (4, 4, 4))
-LIMITS = AdapterLimits(LAYOUT, Reservation(8, frozenset(Feature), 0), "float32", False, {})
+LIMITS = AdapterLimits(
+    LAYOUT, Reservation(8, {"experts": 8, "embedding": 8}, frozenset(Feature), 0), "float32", False, {}
+)
 # The size of a prepared file, but for its header.
 SIZE = 10_000
 

@@ -8,14 +8,31 @@ import sys
 import tempfile
 from pathlib import Path
 
+from lorahost.engine.process_setup import on_cpu
+from tests.gpu_path import RIG
+
+_WARM = "tests.support.warm"
+_preload = [_WARM]
 _forking = multiprocessing.get_context("forkserver")
-_forking.set_forkserver_preload(["tests.support.warm"])
+_forking.set_forkserver_preload(_preload)
 # The fork server finds its modules by this alone.
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")])
+)
+
+
+def use_rig():
+    """Makes all the commands that this process forks run on the rig. Call it before the first."""
+    _preload.insert(0, RIG)
+    _forking.set_forkserver_preload(_preload)
+
+
+def on_rig():
+    return RIG in _preload
 
 
 def _run(*arguments):
-    importlib.import_module("tests.support.warm").run(*arguments)
+    importlib.import_module(_WARM).run(*arguments)
 
 
 class Command:
@@ -27,10 +44,12 @@ class Command:
     def __init__(self, *arguments, variables=None, cold=False, before=""):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         arguments, variables = [str(word) for word in arguments], dict(os.environ) | (variables or {})
-        self._cold = cold
-        if cold:
-            del variables["OMP_NUM_THREADS"]
-            command = [Path(sys.executable).with_name("lorahost"), *arguments]
+        # The fork server imports vLLM's CPU worker, which disables CUDA.
+        self._cold = cold or not on_cpu()
+        if self._cold:
+            variables.pop("OMP_NUM_THREADS", None)
+            installed = [Path(sys.executable).with_name("lorahost")]
+            command = [*(installed if cold else [sys.executable, "-m", "lorahost"]), *arguments]
             self._process = subprocess.Popen(command, env=variables, stdout=self._log, stderr=self._log)
         else:
             self._process = _forking.Process(target=_run, args=(arguments, variables, self._log.name, before))

@@ -89,12 +89,12 @@ def largest_difference(left, right):
     return (torch.tensor(left) - torch.tensor(right)).abs().max().item()
 
 
-def quantise(source, packed_folder, twin_folder, method="awq", *, in_floats=(), group=128):
+def quantise(source, packed_folder, twin_folder, method="awq", *, in_floats=(), group=128, head=False):
     """Rounds every projection to 4 bits. Writes that checkpoint, and its dequantised twin in floats."""
     packed, twin = {}, {}
     for key, weight in load_file(source / "model.safetensors").items():
         module = key.removesuffix(".weight")
-        if not module.endswith("_proj") or module in in_floats:
+        if not module.endswith(("_proj", "lm_head") if head else "_proj") or module in in_floats:
             packed[key], twin[key] = weight.bfloat16(), weight.bfloat16().float()
             continue
         groups = weight.float().T.reshape(-1, group, len(weight))
@@ -122,7 +122,9 @@ def quantise(source, packed_folder, twin_folder, method="awq", *, in_floats=(), 
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     details = {"zero_point": True, "version": "gemm"} if method == "awq" else {"sym": True, "desc_act": False}
-    quantisation = {"quant_method": method, "bits": 4, "group_size": group, **details}
+    quantisation = {"quant_method": method, "bits": 4, "group_size": group, **details} | (
+        {"lm_head": True} if head else {}
+    )
     edit_json(packed_folder / "config.json", dtype="bfloat16", quantization_config=quantisation)
     edit_json(twin_folder / "config.json", dtype="float32")
     return packed_folder, twin_folder

@@ -10,10 +10,13 @@ from lorahost.engine.process_setup import import_engine, set_up_process
 from lorahost.processes.imports import gc_paused
 from lorahost.settings import Settings
 
+_RIG_VARIABLES = {"TRITON_INTERPRET", "VLLM_USE_V2_MODEL_RUNNER"}
+
 
 def run(arguments, variables, log, before):
+    of_rig = {name: os.environ[name] for name in os.environ.keys() & _RIG_VARIABLES}
     os.environ.clear()
-    os.environ.update(variables)
+    os.environ.update(variables | of_rig)
     with open(log, "ab") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)

@@ -1,31 +1,24 @@
 """What one server can run, and the verdict on a prepared adapter against it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lorahost.adapter_features import FEATURES, Feature
+from lorahost.adapter_features import FEATURES
 from lorahost.adapters.prepared import CODE_FILE, PreparedAdapter
+from lorahost.adapters.reservation import (
+    RANK_OPTIONS,
+    Reservation,
+    engine_rank,
+    is_targeted,
+    ranks_needed,
+    rows_needed,
+)
 from lorahost.checkpoint.layout import FUSED, Layout
 from lorahost.errors import AdapterRefused
 from lorahost.settings import Settings
 from lorahost.settings.schema import LARGEST_RANK
 
-# The only ranks that vLLM's kernels are built for.
-_ENGINE_RANKS = (8, 16, 32, 64, 128, 256, 320, LARGEST_RANK)
-_DEFAULT_RANK = 64
-_DEFAULT_ROWS = 256
 _LARGEST_VALUE = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
 SHARED_INPUT = "vLLM gives it one input with other projections, so remove it from `feedforward_modules`"
-
-
-@dataclass(frozen=True)
-class Reservation:
-    """The buffers that the engine makes at start-up."""
-
-    rank: int
-    features: frozenset[Feature]
-    # Both how many rows of the embedding an adapter may replace, and how many ids it may add.
-    token_rows: int
 
 
 @dataclass(frozen=True)
@@ -54,13 +47,21 @@ class AdapterLimits:
                 f"It needs rank {summary.rank} and this server allows {self.reserved.rank}. "
                 f"Set option.max_lora_rank={engine_rank(summary.rank)} and restart."
             )
+        for kind, rank in ranks_needed([adapter], self.layout).items():
+            if rank > (allowed := self.reserved.optional_ranks[kind]):
+                layers = "experts" if kind == "experts" else "embedding or head"
+                raise AdapterRefused(
+                    f"It needs rank {rank} on the {layers}, and this server allows {allowed} there. Set "
+                    f"option.{RANK_OPTIONS[kind]}={engine_rank(rank)} and restart; if memory is short, "
+                    "also lower option.max_loras."
+                )
         if missing := [name for name in summary.features if name not in self.reserved.features]:
             line = ",".join(name for name in FEATURES if name in self.reserved.features or name in missing)
             uses = " and ".join(FEATURES[name].effect for name in missing)
             raise AdapterRefused(
                 f"It {uses}, which is off here. Set option.adapter_features={line} and restart."
             )
-        if (rows := _rows_needed(adapter, self.layout)) > self.reserved.token_rows:
+        if (rows := rows_needed(adapter, self.layout)) > self.reserved.token_rows:
             raise AdapterRefused(
                 f"It adds or retrains {rows} tokens and this server allows {self.reserved.token_rows}. "
                 f"Set option.max_added_tokens={rows} and restart."
@@ -81,34 +82,6 @@ class AdapterLimits:
                 raise AdapterRefused(f"Its tensors for {module} would go unused: {reason}.")
 
 
-def engine_rank(rank: int) -> int:
-    return next(allowed for allowed in _ENGINE_RANKS if allowed >= min(rank, LARGEST_RANK))
-
-
-def reserve(settings: Settings, layout: Layout, at_start: Iterable[PreparedAdapter]) -> Reservation:
-    """Sizes the buffers by the settings, and where those are unset, to fit the start-up adapters."""
-    adapters = list(at_start)
-    rank = settings.max_lora_rank or max([_DEFAULT_RANK, *(adapter.summary.rank for adapter in adapters)])
-    features = settings.adapter_features
-    if features is None:
-        features = frozenset(name for adapter in adapters for name in adapter.summary.features)
-    features |= {implied for feature in features for implied in FEATURES[feature].implies}
-    rows = settings.max_added_tokens
-    if rows is None:
-        rows = max([_DEFAULT_ROWS, *(_rows_needed(adapter, layout) for adapter in adapters)])
-    return Reservation(engine_rank(rank), features, rows if Feature.TOKENS in features else 0)
-
-
-def is_targeted(module: str, target_modules: Iterable[str] | None) -> bool:
-    """Whether option.lora_target_modules lets adapters change this linear layer, or these experts."""
-    targets = set(target_modules or ())
-    # vLLM keeps these in one layer, so naming one of them turns all on.
-    for fused, members in FUSED.items():
-        if targets & {fused, *members}:
-            targets |= {fused, *members}
-    return not targets or bool({module, module.rpartition(".")[2]} & targets)
-
-
 def unsupported_by_settings(settings: Settings, layout: Layout) -> dict[str, str]:
     """The entries of `AdapterLimits.unsupported` that are known without an engine."""
     unsupported = {}
@@ -121,7 +94,3 @@ def unsupported_by_settings(settings: Settings, layout: Layout) -> dict[str, str
         if module.kind != "norm" and not is_targeted(name, settings.lora_target_modules):
             unsupported[name] = f"add {suffix} to option.lora_target_modules, or remove that option"
     return unsupported
-
-
-def _rows_needed(adapter: PreparedAdapter, layout: Layout) -> int:
-    return max(adapter.summary.replaced_rows, adapter.summary.vocab_size - layout.vocab_size)

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from lorahost.checkpoint.kv_cache_shape import KvCacheShape, kv_cache_shape
 from lorahost.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Layout:
     qkv_sizes: tuple[int, int, int]
     # What transformers does to the names in a checkpoint as it loads it.
     renamings: Sequence["WeightRenaming"] = field(default=(), compare=False)
+    kv_cache: KvCacheShape = field(default_factory=KvCacheShape)
 
     @property
     def vocab_size(self) -> int:
@@ -132,6 +134,7 @@ def layout_of(model: Any) -> Layout:
         model.get_input_embeddings().weight is model.get_output_embeddings().weight,
         (heads * head_size, kv_rows, kv_rows),
         [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)],
+        kv_cache_shape(text, modules[embedding].shape[1]),
     )
 
 

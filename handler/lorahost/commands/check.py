@@ -5,13 +5,16 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lorahost.adapters.gpu_memory import GpuMemory, Gpus
+from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import Preparation
 from lorahost.checkpoint.model_config import normalize_config, quantisation_method
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.verify import check_folder, serving_dtype
+from lorahost.commands.check_instance import Instance, memory_rows, what_will_not_fit
 from lorahost.engine.process_setup import set_user_variables
 from lorahost.errors import AdapterRefused, StorageError
-from lorahost.preparer.convert.base_checkpoint import open_base
+from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint, open_base
 from lorahost.preparer.prepare import prepare_adapter
 from lorahost.processes.imports import gc_paused, hide_broken_packages
 from lorahost.settings import Settings
@@ -29,7 +32,12 @@ class Verdict:
 
 
 def check(
-    settings: Settings, adapters: Sequence[str], *, deep: bool, checked: Callable[[int, int], None]
+    settings: Settings,
+    adapters: Sequence[str],
+    *,
+    deep: bool,
+    checked: Callable[[int, int], None],
+    instance: Instance | None = None,
 ) -> list[Verdict]:
     """Judges the model, then its start-up adapters, then `adapters` as if registered while it serves."""
     set_user_variables(settings)
@@ -43,9 +51,28 @@ def check(
         ]
     if at_start is None and adapters:
         verdicts[0].rows.append(("Warning", "Adapters are off. Set option.enable_lora=true to register any."))
-    if at_start or adapters:
+    gpus = instance.gpus if instance else None
+    if at_start or adapters or gpus:
         with working_folder(settings.cache_dir) as work:
-            verdicts += _check_adapters(settings, model, work, at_start or {}, adapters)
+            model.stage(work / "model")
+            with gc_paused():
+                base = open_base(settings, model, work / "model")
+            limits = None
+            if at_start is not None or adapters:
+                limits, judged = _check_adapters(settings, model, base, work, at_start or {}, adapters, gpus)
+                verdicts += judged
+        if instance and gpus:
+            memory, reserved = (
+                GpuMemory(settings, model, base.layout, gpus),
+                limits.reserved if limits else None,
+            )
+            verdicts.append(
+                Verdict(instance.name, memory_rows(memory, reserved), what_will_not_fit(memory, reserved))
+            )
+    if instance and not gpus:
+        verdicts.append(
+            Verdict(instance.name, [("Warning", "It has no GPU, and only a GPU's memory is estimated.")])
+        )
     return verdicts
 
 
@@ -67,11 +94,15 @@ def _describe(settings: Settings, model: ModelFiles, *, deep: bool) -> list[tupl
 
 
 def _check_adapters(
-    settings: Settings, model: ModelFiles, work: Path, at_start: dict[str, str], later: Sequence[str]
-) -> list[Verdict]:
-    model.stage(work / "model")
+    settings: Settings,
+    model: ModelFiles,
+    base: BaseCheckpoint,
+    work: Path,
+    at_start: dict[str, str],
+    later: Sequence[str],
+    gpus: Gpus | None,
+) -> tuple[AdapterLimits, list[Verdict]]:
     with gc_paused():
-        base = open_base(settings, model, work / "model")
         # Deferred, because it needs the `cpu` or `gpu` extra, and checking a model alone does not.
         from lorahost.engine.frontend.template_sandbox import TemplateSandbox
     outcomes: list[tuple[Verdict, Preparation | None]] = []
@@ -84,7 +115,7 @@ def _check_adapters(
         except (AdapterRefused, StorageError) as refusal:
             outcomes.append((Verdict(subject, refusal=str(refusal)), None))
     limits = adapter_limits(
-        settings, model, base.layout, (found for _, found in outcomes[: len(at_start)] if found)
+        settings, model, base.layout, (found for _, found in outcomes[: len(at_start)] if found), gpus
     )
     with closing(TemplateSandbox()) as sandbox:
         for verdict, preparation in outcomes:
@@ -95,4 +126,4 @@ def _check_adapters(
                     sandbox.checked_template(preparation.prepared)
                 except AdapterRefused as refusal:
                     verdict.refusal = str(refusal)
-    return [verdict for verdict, _ in outcomes]
+    return limits, [verdict for verdict, _ in outcomes]

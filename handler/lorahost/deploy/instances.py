@@ -2,20 +2,12 @@
 
 import difflib
 from functools import cache
-from typing import NamedTuple
 
 import botocore.session
 
+from lorahost.adapters.gpu_memory import Gpus
 from lorahost.deploy.deploy_error import DeployError
 from lorahost.errors import safe_repr
-
-
-class Gpus(NamedTuple):
-    """The GPUs of one instance."""
-
-    devices: int
-    mebibytes_each: int
-
 
 _MEBIBYTES = {
     "g4dn": 16384, "g5": 22888, "g6": 22888, "g6e": 45776, "g7": 32768, "g7e": 98304,

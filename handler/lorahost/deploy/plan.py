@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lorahost.adapters.gpu_memory import Gpus
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.verify import check_folder, check_heads, degrees
 from lorahost.deploy import names
 from lorahost.deploy.deploy_error import DeployError
-from lorahost.deploy.instances import Gpus, gpus_of
+from lorahost.deploy.instances import gpus_of
 from lorahost.errors import safe_repr
 from lorahost.settings import Settings, load_settings
 from lorahost.settings.loading import DEFAULT_FOLDER

@@ -9,7 +9,6 @@ from typing import Generic, Literal, TypeVar, get_args
 
 from pydantic import TypeAdapter
 
-from lorahost.adapter_features import Feature
 from lorahost.engine.interface import AdapterCounts
 
 Reply = TypeVar("Reply")
@@ -55,7 +54,8 @@ class LayerReport:
     uncalled: list[str]
     # `module` or `module:part` -> why no adapter may change it, whatever the other ranks say.
     refused: dict[str, str]
-    reserved_bytes: dict[Feature, int]
+    # By kind of slot: "linear", "experts", "embedding", or a feature.
+    reserved_bytes: dict[str, int]
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,21 @@ CPU_WHOLE_IMAGES = _row(
     "vllm.config.scheduler:SchedulerConfig.disable_chunked_mm_input",
 )
 
+MODEL_HASH, HASHED_MODEL_PATH = _rows(
+    "engine",
+    "The compile cache's key holds the model's path, which differs from one server to the next",
+    "vllm.config.model:ModelConfig.",
+    "compute_hash",
+    "model",
+)
+ENGINE_PHASES = _rows(
+    "engine",
+    "The longest phases of start-up would pass in silence",
+    "vllm.v1.executor.abstract:Executor.",
+    "determine_available_memory",
+    "compile_or_warm_up_model",
+)
+
 # Requests and replies
 LORA_INFO_GAUGE = _row(
     "server",
@@ -140,6 +155,16 @@ PROMPT_LOGPROBS_V2 = _rows(
     "compute_prompt_logprobs",
     "compute_prompt_token_id_logprobs",
 )
+_DRAFT_SLOTS = (
+    "With draft tokens a request has several rows at the head, and they would get its neighbours' adapters"
+)
+DRAFT_ROWS_V2 = _row("engine", _DRAFT_SLOTS, "vllm.v1.worker.gpu.model_runner:GPUModelRunner.prepare_inputs")
+DRAFT_SLOTS_V2 = _row("engine", _DRAFT_SLOTS, "vllm.v1.worker.gpu.lora_utils:LoraState.make_lora_inputs")
+_DRAFT_NANS = "With draft tokens, one request's overflow would be reported for another"
+DRAFT_NANS_V1 = _row(
+    "engine", _DRAFT_NANS, "vllm.v1.worker.gpu_model_runner:GPUModelRunner._bookkeeping_sync"
+)
+DRAFT_NANS_V2 = _row("engine", _DRAFT_NANS, "vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample")
 LINEAR_APPLY = _row(
     "engine",
     "DoRA, IA3 and biases scale and shift a layer's output by slot",
@@ -252,6 +277,21 @@ CPU_4_BIT_PREPARE, CPU_4_BIT_APPLY = _rows(
     "vllm.model_executor.kernels.linear:CPUWNA16LinearKernel.",
     "_process_gptq_weights_w4a16",
     "apply_weights",
+)
+CPU_COMPILED_MODEL = _row(
+    "engine",
+    "vLLM fails to load a model that it compiled on a CPU, and compiles it again",
+    "torch._dynamo.aot_compile_types:BundledAOTAutogradSerializableCallable.__getattr__",
+)
+CPU_DRAFT_PARAMETERS = _row(
+    "engine",
+    "The CPU's kernel loses the temperature and top-p of draft tokens",
+    "vllm.v1.sample.rejection_sampler:expand_batch_to_tokens",
+)
+CPU_NO_DRAFTS = _row(
+    "engine",
+    "Top-k on a step whose drafts are all empty kills the engine",
+    "vllm.v1.sample.rejection_sampler:apply_top_k_top_p",
 )
 CPU_SAMPLE_TOKENS = _row(
     "engine",

@@ -9,6 +9,7 @@ from lorahost.errors import EngineError, SettingsError, safe_repr
 from lorahost.processes.imports import gc_paused, hide_broken_packages, installed_version
 from lorahost.settings import Settings
 from lorahost.settings.environment import variable
+from lorahost.settings.vllm_options import parse_option
 
 SUPPORTED_VLLM = "0.32"
 
@@ -64,7 +65,8 @@ def set_up_process(settings: Settings, work: Path, *, forking: bool = True) -> W
         # An OpenMP team does not survive a fork, so only the worker makes one.
         forced |= {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         # Compiling the sampler's helpers would hold up the first request for longer than start-up takes.
-        defaults["TORCHDYNAMO_DISABLE"] = "1"
+        if parse_option("enforce_eager", settings.engine_options.get("enforce_eager", "true")):
+            defaults["TORCHDYNAMO_DISABLE"] = "1"
     elif not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
         raise EngineError(
             "This is vLLM's GPU build, and no GPU is visible. Give the container one (`--gpus all`), or use "

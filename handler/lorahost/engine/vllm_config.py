@@ -18,7 +18,7 @@ from lorahost import __version__
 from lorahost.adapters.limits import AdapterLimits
 from lorahost.checkpoint.model_files import OWN_FORMATS, ModelFiles
 from lorahost.checkpoint.verify import check_heads, degrees
-from lorahost.engine import patch_table
+from lorahost.engine import devices, patch_table
 from lorahost.engine.option_values import engine_values
 from lorahost.engine.worker_env import FILES_FORMAT, SHARDS_FORMAT, SlotConfig, WorkerEnv
 from lorahost.errors import SettingsError, describe_invalid
@@ -45,16 +45,22 @@ def serving_config(
     values.pop("disable_log_stats", None)
     if settings.max_rolling_batch_size:
         values["max_num_seqs"] = settings.max_rolling_batch_size
-    if cpu:
-        values = {"worker_cls": "lorahost.engine.worker.cpu.worker.CpuWorker", "enforce_eager": True} | values
+    if cpu and tensor > 1 and values.get("enable_expert_parallel"):
+        raise SettingsError(
+            "vLLM's expert parallelism crashes on a CPU. Remove option.enable_expert_parallel."
+        )
+    if cpu and values.get("worker_cls", "auto") == "auto":
+        values["worker_cls"] = "lorahost.engine.worker.cpu.worker.CpuWorker"
+    values.setdefault("enforce_eager", not devices.has_gpu())
     if limits:
         values |= _lora_values(settings, limits, values)
-    if limits and cpu and not values["enforce_eager"]:
+    if limits and not devices.has_gpu() and not values["enforce_eager"]:
         # A compiled graph would keep the adapters of the batch that it was traced with.
         raise SettingsError("On a CPU, adapters run in eager mode. Remove option.enforce_eager=false.")
     config = create_config(values)
     if limits:
         _refuse_options_that_bypass_adapters(config, takes_images=settings.takes_images)
+        _refuse_inexact_speculation(config)
     if settings.images and not config.model_config.is_multimodal_model:
         raise SettingsError("This model has no image encoder. Remove option.images=true.")
     if cpu and settings.takes_images and config.model_config.is_mm_prefix_lm:
@@ -127,13 +133,16 @@ def _config_with_clamped_length(values: Json) -> VllmConfig:
 
 
 def _refuse_options_that_bypass_adapters(config: VllmConfig, *, takes_images: bool) -> None:
+    if config.model_config.is_diffusion:
+        raise SettingsError(
+            "vLLM maps adapters to one row of the head for each request, and a diffusion model has many. "
+            "Set option.enable_lora=false."
+        )
     compilation, media = config.compilation_config, config.model_config.multimodal_config
     splits_images = (
         media and media.mm_encoder_tp_mode == "data" and config.parallel_config.tensor_parallel_size > 1
     )
     for name, is_on in (
-        # It runs the last layers on some of a batch's tokens only.
-        ("kv_sharing_fast_prefill", config.cache_config.kv_sharing_fast_prefill),
         # These would keep the adapter that the encoder was traced with.
         ("compilation_config's compile_mm_encoder", takes_images and compilation.compile_mm_encoder),
         ("compilation_config's cudagraph_mm_encoder", takes_images and compilation.cudagraph_mm_encoder),
@@ -144,18 +153,34 @@ def _refuse_options_that_bypass_adapters(config: VllmConfig, *, takes_images: bo
             raise SettingsError(f"Adapters would be wrong with option.{name}. Remove it.")
 
 
+def _refuse_inexact_speculation(config: VllmConfig) -> None:
+    speculation = config.speculative_config
+    if speculation and not speculation.use_ngram():
+        raise SettingsError(
+            f"Speculative decoding by {speculation.method} is not known to be exact with adapters. "
+            'Use "method": "ngram" in option.speculative_config, or remove that option.'
+        )
+    if speculation and speculation.rejection_sample_method == "synthetic":
+        raise SettingsError(
+            "Adapters would be wrong with synthetic acceptance, which keeps drafts at random. "
+            "Remove rejection_sample_method from option.speculative_config."
+        )
+
+
 def _lora_values(settings: Settings, limits: AdapterLimits, given: Json) -> Json:
     layout, reserved = limits.layout, limits.reserved
     slot_config = SlotConfig(
         version=__version__,
         vocab_size=layout.vocab_size,
         features=sorted(reserved.features),
+        expert_rank=reserved.optional_ranks["experts"],
+        embedding_rank=reserved.optional_ranks["embedding"],
         token_rows=reserved.token_rows,
         vocabulary_slots=settings.max_vocabulary_adapters,
         takes_images=settings.takes_images,
     )
     fully_sharded = given.get("fully_sharded_loras", False)
-    if fully_sharded and (current_platform.is_cpu() or reserved.features):
+    if fully_sharded and (not devices.has_gpu() or reserved.features):
         log.warning("option.fully_sharded_loras is ignored: it needs a GPU and no option.adapter_features.")
         fully_sharded = False
     if given.get("lora_dtype", "auto") != "auto":
@@ -169,6 +194,10 @@ def _lora_values(settings: Settings, limits: AdapterLimits, given: Json) -> Json
         "fully_sharded_loras": fully_sharded,
         # It has room for one expert's matrix, and a prepared adapter has one for each.
         "enable_moe_shared_loras": False,
+        # With this, DeepSeek-V4.1 runs its last layers on some of a step's tokens only.
+        "swa_bounded_replay": False,
+        # Some models turn it on themselves, and vLLM's LoRA layer lacks a method that it needs.
+        "dcp_q_replicate": False,
         # With this, adapters do not share the cache of encoded images.
         "enable_tower_connector_lora": settings.takes_images,
         "additional_config": given.get("additional_config", {})

@@ -60,6 +60,8 @@ class SlotConfig(BaseModel):
     version: str
     vocab_size: int
     features: list[Feature]
+    expert_rank: int
+    embedding_rank: int
     token_rows: int
     vocabulary_slots: int
     takes_images: bool = False

@@ -88,11 +88,14 @@ class Settings(BaseModel):
     env: dict[str, SecretStr] = {}
     hf_token: SecretStr | None = None
     cache_dir: Path | None = None
+    compile_cache: str | None = None
 
     enable_lora: bool | None = None
     max_loras: PositiveInt = 4
     max_cpu_loras: PositiveInt | None = None
     max_lora_rank: Annotated[int, Field(ge=1, le=LARGEST_RANK)] | None = None
+    max_expert_lora_rank: Annotated[int, Field(ge=0, le=LARGEST_RANK)] | None = None
+    max_embedding_lora_rank: Annotated[int, Field(ge=0, le=LARGEST_RANK)] | None = None
     lora_target_modules: Annotated[tuple[str, ...] | None, Listed] = None
     lora_adapters: tuple[NamedSource, ...] = ()
     adapter_features: frozenset[Feature] | None = None
@@ -192,6 +195,9 @@ class Settings(BaseModel):
                 f"option.max_cpu_loras={self.max_cpu_loras} must be at least "
                 f"option.max_loras={self.max_loras}"
             )
+        for key in ("max_expert_lora_rank", "max_embedding_lora_rank"):
+            if (getattr(self, key) or 0) > (self.max_lora_rank or LARGEST_RANK):
+                raise ValueError(f"option.{key} cannot exceed option.max_lora_rank={self.max_lora_rank}")
         if self.enable_lora is False:
             for key in ("lora_adapters", "adapter_store", "adapter_registry"):
                 if getattr(self, key):

@@ -252,7 +252,8 @@ HARMLESS = {
         trust_remote_code
     """,
     "Overridden by lorahost": """
-        disable_log_stats enable_moe_shared_loras enable_tower_connector_lora lora_dtype worker_extension_cls
+        disable_log_stats enable_moe_shared_loras enable_tower_connector_lora lora_dtype swa_bounded_replay
+        worker_extension_cls
     """,
     "Without effect, as lorahost replaces or never calls the part of vLLM that uses them": """
         aggregate_engine_logging disable_cascade_attn enable_log_requests enable_mixed_moe_lora_format
@@ -330,7 +331,6 @@ HARMLESS = {
         allowed_local_media_path enable_mm_embeds jit_monitor_mode language_model_only
         trust_request_chat_template
     """,
-    "It acts only on DeepSeek-V4.1, where adapters need it set to false": "swa_bounded_replay",
 }
 
 

@@ -6,12 +6,15 @@
 import logging
 from collections.abc import Iterable
 
-from lorahost.adapters.limits import AdapterLimits, reserve, unsupported_by_settings
+from lorahost.adapters.gpu_memory import GpuMemory, Gpus
+from lorahost.adapters.limits import AdapterLimits, unsupported_by_settings
 from lorahost.adapters.prepared import Preparation
+from lorahost.adapters.reservation import ranks_needed, reserve
 from lorahost.adapters.sources.discovery import start_up_adapters
 from lorahost.checkpoint.layout import Layout
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.verify import serving_dtype
+from lorahost.errors import SettingsError
 from lorahost.settings import Settings
 from lorahost.settings.vllm_option_classes import refuse_harmful_options
 
@@ -39,13 +42,16 @@ def _sources_if_on(settings: Settings, model: ModelFiles) -> dict[str, str] | No
 
 
 def adapter_limits(
-    settings: Settings, model: ModelFiles, layout: Layout, at_start: Iterable[Preparation]
+    settings: Settings, model: ModelFiles, layout: Layout, at_start: Iterable[Preparation], gpus: Gpus | None
 ) -> AdapterLimits:
     """The limits as far as they are known without an engine. A running one may narrow them."""
+    adapters, dtype = [preparation.prepared for preparation in at_start], serving_dtype(settings, model)
+    reserved = reserve(settings, layout, adapters)
+    if gpus and dtype == "float32":
+        fix = "Shard the model with --dtype bfloat16" if model.manifest else "Set option.dtype=bfloat16"
+        raise SettingsError(f"vLLM's GPU kernels for adapters do not take float32. {fix}, or float16.")
+    if gpus:
+        reserved = GpuMemory(settings, model, layout, gpus).fit(reserved, ranks_needed(adapters, layout))
     return AdapterLimits(
-        layout,
-        reserve(settings, layout, (preparation.prepared for preparation in at_start)),
-        serving_dtype(settings, model),
-        settings.trust_adapter_code,
-        unsupported_by_settings(settings, layout),
+        layout, reserved, dtype, settings.trust_adapter_code, unsupported_by_settings(settings, layout)
     )

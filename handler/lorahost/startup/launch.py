@@ -2,12 +2,12 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lorahost.adapters.gpu_memory import Gpus
 from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.registry import Index, Registry, Snapshot
 from lorahost.checkpoint.verify import check_folder
@@ -18,6 +18,8 @@ from lorahost.preparer.process import PreparerConfig, StartupResult
 from lorahost.processes.lifetime import make_children_die_with_parent
 from lorahost.settings import Settings
 from lorahost.startup.adapter_limits import adapter_limits, adapters_to_start_with
+from lorahost.startup.compile_cache.replica import CompileCache
+from lorahost.startup.phases import PhaseTimer
 from lorahost.startup.prefetch_process import prefetching
 from lorahost.startup.preparer_client import PreparerClient
 from lorahost.startup.working_folder import working_folder
@@ -26,22 +28,6 @@ if TYPE_CHECKING:
     from lorahost.engine.frontend.client import VllmEngine
 
 log = logging.getLogger(__name__)
-
-
-class PhaseTimer:
-    """A timer of the phases of start-up, for one line of the log."""
-
-    def __init__(self) -> None:
-        self._started = self._last = time.monotonic()
-        self.seconds: dict[str, float] = {}
-
-    def ended(self, phase: str) -> None:
-        now = time.monotonic()
-        self.seconds[phase], self._last = round(now - self._last, 2), now
-
-    @property
-    def total(self) -> float:
-        return self._last - self._started
 
 
 @dataclass(frozen=True)
@@ -55,6 +41,7 @@ class LaunchedEngine:
     limits: AdapterLimits | None
     engine: "VllmEngine"
     preparer: PreparerClient
+    compile_cache: CompileCache
     phases: PhaseTimer
 
 
@@ -65,6 +52,7 @@ def launch(settings: Settings, *, forking: bool = True) -> Iterator[LaunchedEngi
     With `forking` they are forked, and so import nothing again. That needs a process with no threads yet.
     """
     phases = PhaseTimer()
+    phases.begin("checks")
     with ExitStack() as running:
         work = running.enter_context(working_folder(settings.cache_dir))
         env = set_up_process(settings, work, forking=forking)
@@ -72,35 +60,43 @@ def launch(settings: Settings, *, forking: bool = True) -> Iterator[LaunchedEngi
         config = PreparerConfig(settings, model, work, adapters_to_start_with(settings, model))
         if settings.adapter_registry:
             Registry(settings.adapter_registry).read(Snapshot(Index(), None))
-        phases.ended("checks")
 
+        phases.begin("imports")
+        compile_cache = CompileCache(config)
+        running.callback(compile_cache.close)
         if forking:
             make_children_die_with_parent()
         preparer = PreparerClient(config, fork=forking)
         running.callback(preparer.close)
         with prefetching(model) if forking else nullcontext() as prefetched:
             import_engine()
+            from lorahost.engine.devices import visible_gpus
             from lorahost.engine.frontend.client import VllmEngine
             from lorahost.engine.vllm_config import serving_config
 
-            phases.ended("imports")
+            phases.begin("files")
             result = preparer.startup_result()
-            phases.ended("files")
-            limits = _judge_start_up_adapters(config, result)
+            limits = _judge_start_up_adapters(config, result, visible_gpus())
+            if settings.compile_cache:
+                phases.begin("compile_cache")
+                compile_cache.finish_restoring()
+            phases.begin("config")
             vllm_config = serving_config(settings, model, config.staged, env, limits)
             env.weights_file.write_text(_weights_location(config, prefetched).model_dump_json())
-            phases.ended("config")
+            phases.begin("engine")
             engine = VllmEngine(vllm_config, env, settings)
             running.callback(engine.close)
-        phases.ended("engine")
-        yield LaunchedEngine(config, env, result, limits, engine, preparer, phases)
+        phases.begin("service")
+        yield LaunchedEngine(config, env, result, limits, engine, preparer, compile_cache, phases)
 
 
-def _judge_start_up_adapters(config: PreparerConfig, result: StartupResult) -> AdapterLimits | None:
+def _judge_start_up_adapters(
+    config: PreparerConfig, result: StartupResult, gpus: Gpus | None
+) -> AdapterLimits | None:
     """Returns the server's limits, or raises the refusal of a start-up adapter."""
     if result.layout is None:
         return None
-    limits = adapter_limits(config.settings, config.model, result.layout, result.preparations.values())
+    limits = adapter_limits(config.settings, config.model, result.layout, result.preparations.values(), gpus)
     for name, preparation in result.preparations.items():
         label = f"Adapter {safe_repr(name)}"
         for warning in preparation.warnings:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import CODE_FILE
+from lorahost.adapters.reservation import describe_slots
 from lorahost.errors import EngineError, SettingsError
 from lorahost.preparer.process import PreparerConfig
 from lorahost.service.adapter_service import AdapterService, StartupAdapter
@@ -37,7 +38,8 @@ async def _open(launched: LaunchedEngine) -> Service:
     formatters = await _base_formatters(config)
     adapters = await _open_adapters(launched, launched.limits, metrics) if launched.limits else None
     await asyncio.to_thread(shutil.rmtree, config.scratch, ignore_errors=True)
-    phases.ended("service")
+    launched.compile_cache.save_if_new()
+    phases.end()
     if launched.env.timing_file.exists():
         phases.seconds["weights_within_engine"] = round(float(launched.env.timing_file.read_text()), 2)
     log.info("Started in %.1f s.", phases.total, extra={"fields": phases.seconds})
@@ -57,8 +59,10 @@ async def _base_formatters(config: PreparerConfig) -> Formatters:
 async def _open_adapters(launched: LaunchedEngine, limits: AdapterLimits, metrics: Metrics) -> AdapterService:
     engine, config = launched.engine, launched.config
     unsupported, reserved_bytes = await engine.describe_layers(limits.layout)
-    for feature, size in sorted(reserved_bytes.items()):
-        log.info("Adapter feature %s reserves %.1f MiB on each device.", feature, size / 2**20)
+    for kind, size in reserved_bytes.most_common():
+        log.info(
+            "Slots take %.2f MiB on each device for %s.", size / 2**20, describe_slots(kind, limits.reserved)
+        )
     # Only the engine knows which layers it can adapt, and whether its device has bfloat16.
     limits = replace(limits, dtype=engine.dtype, unsupported=unsupported | limits.unsupported)
     adapters = AdapterService(

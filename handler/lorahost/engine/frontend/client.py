@@ -13,7 +13,6 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 
 from lorahost import __version__
-from lorahost.adapter_features import Feature
 from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.checkpoint.layout import Layout
 from lorahost.engine import messages, patch_table
@@ -94,8 +93,8 @@ class VllmEngine:
         own = self._own_frontends.get(adapter.lora_id) if adapter else None
         return VllmSession(name, own or self._base_frontend, adapter)
 
-    async def describe_layers(self, layout: Layout) -> tuple[dict[str, str], Counter[Feature]]:
-        """What adapters cannot change and why, and the bytes that each feature takes on the fullest rank."""
+    async def describe_layers(self, layout: Layout) -> tuple[dict[str, str], Counter[str]]:
+        """What adapters cannot change and why, and the bytes of each kind of slot on the fullest rank."""
         reports = await self._ask_workers(messages.DescribeLayers())
         # With images off, tensors outside the language model are dropped with a warning.
         needed = [
@@ -106,7 +105,7 @@ class VllmEngine:
         unsupported = {name: _NOT_LOADED for name in needed if name not in adapted}
         for name in uncalled & unsupported.keys():
             unsupported[name] = _UNCALLED if layout.modules[name].is_text else _UNCALLED_FOR_IMAGES
-        reserved: Counter[Feature] = Counter()
+        reserved: Counter[str] = Counter()
         for report in reports:
             reserved |= Counter(report.reserved_bytes)
             unsupported |= report.refused

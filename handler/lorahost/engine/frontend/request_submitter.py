@@ -140,7 +140,7 @@ def _check_output(output: RequestOutput, statistics: list[RequestStateStats | No
     is_corrupted = any(own and own.is_corrupted for own in [output.metrics, *statistics])
     if is_corrupted or any(math.isnan(score.logprob) for score in prompt_scores):
         raise GenerationFailed(
-            "The model's numbers overflowed on this request. Use a wider option.dtype, "
+            "The model's numbers overflowed on this request. If option.dtype is float16, use bfloat16, "
             "or use an adapter with smaller weights."
         )
     if any(choice.finish_reason == "error" for choice in output.outputs):

@@ -1,5 +1,6 @@
 """The loaders and process-wide patches that lorahost installs in vLLM's engine."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,18 +10,24 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import is_global_first_rank
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
-from lorahost.engine import patch_table
+from lorahost.engine import devices, patch_table
+from lorahost.engine.patch import Patch
+from lorahost.engine.worker.compile_key import hash_models_without_their_path
 from lorahost.engine.worker.lora.context import LoRAContext
 from lorahost.engine.worker.lora.slot_manager import SlotManager
 from lorahost.engine.worker.per_layer_embeddings import look_up_per_layer_embeddings
+from lorahost.engine.worker.speculation import follow_drafts_on_v1, follow_drafts_on_v2
 from lorahost.engine.worker.weight_loaders import FilesLoader, ShardsLoader
 from lorahost.engine.worker_env import FILES_FORMAT, SHARDS_FORMAT
+
+log = logging.getLogger(__name__)
 
 # The numbers of the images to encode, by request id.
 _Images = dict[str, list[int]]
@@ -40,19 +47,42 @@ def install() -> None:
     patch_table.LORA_DEVICE.apply(lambda _: torch.device(current_platform.device_type))
     patch_table.KV_CACHE_ZEROING.apply(property(lambda _: True))
     look_up_per_layer_embeddings()
+    hash_models_without_their_path()
+    activities = (
+        "compiling the model if need be, and sizing the KV cache",
+        "warming up, and capturing any CUDA graphs",
+    )
+    for patch, activity in zip(patch_table.ENGINE_PHASES, activities, strict=True):
+        _log_phase(patch, activity)
     if current_platform.is_cpu():
         # That module uses the name once, to choose the layers whose blocks are zeroed.
         patch_table.CPU_ZEROED_LAYERS.apply(AttentionSpec)
+    if not devices.has_gpu():
         patch_table.CPU_EXPERTS_WITH_LORA.apply(property(lambda _: False, lambda _, enabled: None))
     _installed = True
+
+
+def _log_phase(patch: Patch, activity: str) -> None:
+    method = getattr(patch.check(), patch.name)
+
+    def logged(executor: object) -> object:
+        log.info("Start-up: %s.", activity)
+        return method(executor)
+
+    patch.apply(logged)
 
 
 def _load_lora_model(
     runner: LoRAModelRunnerMixin, model: nn.Module, vllm_config: VllmConfig, device: torch.device
 ) -> nn.Module:
+    if is_global_first_rank():
+        log.info("Start-up: tracing the model and reserving adapter slots.")
     manager = SlotManager(model, vllm_config, device)
     runner.lora_manager = manager  # type: ignore[assignment]
     patch_prompt_logprobs_mapping(runner, manager.context, is_v2=vllm_config.use_v2_model_runner)
+    if vllm_config.speculative_config:
+        follow_drafts = follow_drafts_on_v2 if vllm_config.use_v2_model_runner else follow_drafts_on_v1
+        cast(Callable[[object], None], follow_drafts)(runner)
     if manager.context.slot_config.takes_images:
         patch_image_encoder(runner, manager.context, is_v2=vllm_config.use_v2_model_runner)
     return model

@@ -1,5 +1,6 @@
 """vLLM model loaders: one rank's chunks, or unsharded files from disk or straight from S3."""
 
+import logging
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group, is_global_first_rank
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 from vllm.platforms import current_platform
@@ -31,6 +32,8 @@ from lorahost.engine.worker_env import WeightsLocation, current_worker_env
 from lorahost.errors import CheckpointError
 from lorahost.storage import open_storage
 from lorahost.text import Json
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_LOADERS_KEYS = {"enable_multithread_load", "num_threads", "enable_weights_track"}
 
@@ -117,6 +120,8 @@ def _timed_loading() -> Iterator[WeightsLocation]:
     """Gives the weights' location, and writes down how long the block took to load them."""
     env = current_worker_env()
     assert env, "the plugin registers these loaders only in a process that lorahost started"
+    if is_global_first_rank():
+        log.info("Start-up: loading the weights.")
     started = time.monotonic()
     yield WeightsLocation.model_validate_json(env.weights_file.read_bytes())
     env.timing_file.write_text(str(time.monotonic() - started))

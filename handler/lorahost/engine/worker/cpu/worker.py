@@ -17,9 +17,11 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from lorahost.engine import patch_table
+from lorahost.engine.worker.cpu.compiled_model import load_compiled_models
 from lorahost.engine.worker.cpu.image_attention import attend_within_images
 from lorahost.engine.worker.cpu.linear import widen_where_slow
 from lorahost.engine.worker.cpu.quantised import dequantise_without_kernel
+from lorahost.engine.worker.cpu.rejection_sampling import mend_rejection_sampling
 from lorahost.engine.worker.cpu.rotary import avoid_wrong_rotary_kernel
 from lorahost.engine.worker_env import current_worker_env
 
@@ -42,9 +44,13 @@ class CpuWorker(CPUWorker):
         torch.set_num_threads((env and env.threads) or threads)
         if vllm_config.model_config.enforce_eager:
             widen_where_slow()
+        else:
+            load_compiled_models()
         avoid_wrong_rotary_kernel()
         if vllm_config.model_config.is_mm_prefix_lm:
             attend_within_images()
+        if vllm_config.speculative_config:
+            mend_rejection_sampling()
         if vllm_config.quant_config:
             dequantise_without_kernel()
         super().__init__(vllm_config, local_rank, **rest)

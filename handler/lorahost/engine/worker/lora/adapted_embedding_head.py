@@ -1,20 +1,19 @@
 """The embedding and the head: a low-rank term, then the rows or whole matrix that an adapter replaces."""
 
-import copy
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
-from vllm.lora.utils import from_layer, from_layer_logits_processor
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from lorahost.adapter_features import Feature
 from lorahost.engine import patch_table
 from lorahost.engine.worker.cpu.linear import lacks_kernels, widened_linear
 from lorahost.engine.worker.cpu.punica import LoRAPool, PackedMatrices
 from lorahost.engine.worker.lora.context import LoRAContext, ModuleTensors, SlotAssignment
+from lorahost.engine.worker.lora.low_rank import fill_corner
 
 # vLLM's limit for its kernels
 _LARGEST_GPU_VOCABULARY = 258_048
@@ -69,18 +68,20 @@ class _Replacements:
 class AdaptedEmbedding:
     """The token embedding, with LoRA and with the rows or the whole matrix that an adapter replaces."""
 
-    def __init__(self, module: VocabParallelEmbedding, context: LoRAContext) -> None:
+    def __init__(self, module: VocabParallelEmbedding, rank: int, context: LoRAContext) -> None:
         self._context = context
         self.refused: dict[str, str] = {}
         self._replacements = _Replacements(context, module.embedding_dim)
+        # A CPU keeps each adapter's own pair, and a GPU all slots' A and B, padded to `rank`.
         self._pairs: list[_Pair | None] = [None] * context.slots
+        self._stacks: _Pair | None = None
+        if rank and not context.on_cpu:
+            self._stacks = (
+                context.reserve("embedding", context.slots, context.slot_config.vocab_size, rank),
+                context.reserve("embedding", context.slots, 1, module.embedding_dim, rank),
+            )
         # The module stays in place, as some models also use it as their head.
-        self._inner: nn.Module = copy.copy(module)
-        self._layer: VocabParallelEmbeddingWithLoRA | None = None
-        if not context.on_cpu:
-            self._inner = from_layer(self._inner, context.slots, context.lora_config, [])
-            self._layer = cast(VocabParallelEmbeddingWithLoRA, self._inner)
-            self._layer.set_mapping(context.punica)
+        self._look_up: Callable[[Tensor], Tensor] = module.forward
         patch_table.EMBEDDING_FORWARD.apply_to(module, self.forward)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -90,7 +91,12 @@ class AdaptedEmbedding:
     def _embed(self, ids: Tensor) -> Tensor:
         context, replaced = self._context, self._replacements
         known = ids.clamp_max(context.slot_config.vocab_size - 1) if replaced.enabled else ids
-        y: Tensor = self._inner.forward(known)
+        y: Tensor = self._look_up(known)
+        if self._stacks is not None:
+            a, b = self._stacks
+            # Each token's offset is that of its slot's A matrix.
+            offsets = context.punica._embeddings_indices[: ids.shape[0]]
+            context.punica.add_lora_embedding(y, nn.functional.embedding(known + offsets, a.flatten(0, 1)), b)
         if context.cpu_punica is not None:
             context.cpu_punica.add_lora_rows(y, known, self._pairs)
         if Feature.TOKENS in context.in_use:
@@ -106,26 +112,24 @@ class AdaptedEmbedding:
         (parts,) = modules.values()
         pair = None
         if "a" in parts:
-            a, b = (self._context.for_engine(parts[name]) for name in "ab")
-            pair = (a.T.contiguous(), b.T.contiguous()) if self._context.on_cpu else (a, b)
+            a, b = parts["a"].T, parts["b"].T if self._context.on_cpu else parts["b"]
+            pair = self._context.for_engine(a.contiguous()), self._context.for_engine(b.contiguous())
         return _Packed(pair, self._replacements.pack(parts))
 
     def set_slot(self, assignment: SlotAssignment, packed: _Packed[_Pair] | None) -> None:
         pair, replaced = packed or (None, {})
         self._replacements.set_slot(assignment, replaced)
-        if self._layer is None:
+        if self._stacks is None:
             self._pairs[assignment.slot] = pair
-        elif pair:
-            self._layer.set_lora(assignment.slot, *pair)
         else:
-            self._layer.reset_lora(assignment.slot)
+            _fill_slot(self._stacks, assignment.slot, pair)
 
 
 class AdaptedHead:
     """The language-model head, with LoRA, replaced rows or matrix, and each adapter's own vocabulary size."""
 
     def __init__(
-        self, processor: LogitsProcessor, module: VocabParallelEmbedding, context: LoRAContext
+        self, processor: LogitsProcessor, module: VocabParallelEmbedding, rank: int, context: LoRAContext
     ) -> None:
         self._context = context
         size, hidden = context.slot_config.vocab_size, module.embedding_dim
@@ -134,7 +138,7 @@ class AdaptedHead:
             self.refused = dict.fromkeys(("rows", "weight"), "rows of a head with a bias cannot be replaced")
         self._replacements = _Replacements(context, hidden)
         self._pool: LoRAPool | None = None
-        self._layer: LogitsProcessorWithLoRA | None = None
+        self._stacks: _Pair | None = None
         self._linear = (
             widened_linear if context.on_cpu and lacks_kernels(context.dtype) else nn.functional.linear
         )
@@ -144,12 +148,12 @@ class AdaptedHead:
             )
         elif size > _LARGEST_GPU_VOCABULARY:
             self.refused["a"] = f"vLLM's kernels take no head of over {_LARGEST_GPU_VOCABULARY:,} tokens"
-        else:
-            # A tied model has the embedding here, which serves as well.
-            head = cast(ParallelLMHead, module)
-            self._layer = from_layer_logits_processor(processor, head, context.slots, context.lora_config)
-            self._layer.set_mapping(context.punica)
-        self._base_logits = (self._layer or processor)._get_logits
+        elif rank:
+            self._stacks = (
+                context.reserve("embedding", context.slots, 1, rank, hidden),
+                context.reserve("embedding", context.slots, 1, size, rank),
+            )
+        self._processor, self._base_logits = processor, processor._get_logits
         patch_table.HEAD_LOGITS.apply_to(processor, self.logits)
         if self._replacements.enabled:
             self._limits = context.per_slot(Feature.TOKENS, 1, fill=size, dtype=torch.long)
@@ -161,32 +165,44 @@ class AdaptedHead:
         """The logits before the model caps or scales them. None on ranks that do not gather them."""
         context, replaced = self._context, self._replacements
         context.align_head(hidden)
-        y: Tensor | None = self._base_logits(hidden, *head)
-        if y is not None and self._pool and context.cpu_punica is not None:
-            context.cpu_punica.add_lora_logits(y, hidden, self._pool)
+        y: Tensor | None = (self._base_logits if self._stacks is None else self._with_low_rank)(hidden, *head)
         if y is None:
             return None
+        if self._pool and context.cpu_punica is not None:
+            context.cpu_punica.add_lora_logits(y, hidden, self._pool)
         if replaced.enabled:
             y = self._replace_rows(y, hidden)
         if replaced.enabled or not self._pool or any(self._pool.ranks):
             # Infinities become NaN, which vLLM reports for that request. It would sample from infinities.
-            y = y.nan_to_num(torch.nan, torch.nan, torch.nan)
+            y.nan_to_num_(torch.nan, torch.nan, torch.nan)
         return y
+
+    def _with_low_rank(
+        self, hidden: Tensor, module: VocabParallelEmbedding, bias: Tensor | None = None, *_: object
+    ) -> Tensor | None:
+        """vLLM's own steps, with the low-rank term added while the logits are still padded and contiguous."""
+        y: Tensor | None = self._processor._apply_head(module, hidden, bias)
+        if module.tp_size > 1:
+            y = self._processor._gather_logits(cast(Tensor, y))
+        if y is None:
+            return None
+        self._context.punica.add_lora_logits(y, hidden, *cast(_Pair, self._stacks), 1.0)
+        return y[:, : self._context.slot_config.vocab_size]
 
     def _replace_rows(self, y: Tensor, hidden: Tensor) -> Tensor:
         context, replaced = self._context, self._replacements
         slots = context.head_slots(hidden.shape[0])
         # One column more, where the unused places of `replaced.ids` land.
         y = nn.functional.pad(y, (0, replaced.size + 1 - y.shape[1]))
-        if Feature.TOKENS in context.in_use:
+        if Feature.TOKENS in context.step_features:
             by_slot = (hidden @ replaced.rows.flatten(0, 1).T).view(-1, *replaced.ids.shape)
             own = by_slot[torch.arange(hidden.shape[0], device=hidden.device), slots]
             y.scatter_(1, replaced.ids[slots], own.to(y.dtype))
         y = y[:, :-1]
-        if Feature.VOCABULARY in context.in_use:
+        if Feature.VOCABULARY in context.step_features:
             for index in range(context.slot_config.vocabulary_slots):
                 whole = self._linear(hidden, replaced.matrices[index], None)
-                y = torch.where(replaced.matrix_of[slots, None] == index, whole, y)
+                y = torch.where(replaced.matrix_of[slots, None] == index, whole.to(y.dtype), y)
         return y
 
     def mask_other_tokens(self, *arguments: Any, **named: Any) -> Tensor | None:
@@ -194,7 +210,7 @@ class AdaptedHead:
         y: Tensor | None = self._capped_logits(*arguments, **named)
         if y is None:
             return None
-        return y.masked_fill(self._all_ids >= self._limits[self._context.head_slots(y.shape[0])], -torch.inf)
+        return y.masked_fill_(self._all_ids >= self._limits[self._context.head_slots(y.shape[0])], -torch.inf)
 
     def set_vocab_size(self, slot: int, vocab_size: int) -> None:
         if self._replacements.enabled:
@@ -213,7 +229,10 @@ class AdaptedHead:
         self._replacements.set_slot(assignment, replaced)
         if self._pool:
             self._pool.put(assignment.slot, cast(PackedMatrices | None, pair))
-        elif self._layer and pair and not isinstance(pair, PackedMatrices):
-            self._layer.set_lora(assignment.slot, *pair)
-        elif self._layer:
-            self._layer.reset_lora(assignment.slot)
+        elif self._stacks:
+            _fill_slot(self._stacks, assignment.slot, cast(_Pair | None, pair))
+
+
+def _fill_slot(stacks: _Pair, slot: int, pair: _Pair | None) -> None:
+    for stack, matrix in zip(stacks, pair or (None, None), strict=True):
+        fill_corner(stack[slot], matrix)

@@ -1,9 +1,12 @@
 """LoRA on a mixture's experts: through vLLM's fused kernels on a GPU, and `cpu.experts` on a CPU."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor
+from vllm.config.lora import MaxLoRARanks
 from vllm.lora.layers import FusedMoEWithLoRA
 from vllm.model_executor.layers.fused_moe import MoERunner
 
@@ -21,11 +24,22 @@ def wrap_experts(runner: MoERunner, context: LoRAContext) -> FusedMoEWithLoRA | 
         return None
     try:
         layer = FusedMoEWithLoRA(runner)
-        layer.create_lora_weights(context.slots, context.lora_config)
+        rank = cast(MaxLoRARanks, context.slot_config.expert_rank)
+        layer.create_lora_weights(context.slots, replace(context.lora_config, max_lora_rank=rank))
         layer.set_mapping(context.punica)
     except (AssertionError, RuntimeError) as error:
         raise CannotAdapt(_NO_KERNEL.format(error)) from None
+    context.reserved_bytes["experts"] += sum(a.nbytes + b.nbytes for a, b in _stacks(layer))
     return layer
+
+
+def _stacks(layer: FusedMoEWithLoRA) -> Iterator[tuple[Tensor, Tensor]]:
+    """The A and B matrices of all slots: for each half of w13, and then for w2."""
+    return zip(
+        (*layer.w13_lora_a_stacked, *layer.w2_lora_a_stacked),
+        (*layer.w13_lora_b_stacked, *layer.w2_lora_b_stacked),
+        strict=True,
+    )
 
 
 class AdaptedExperts:
@@ -79,11 +93,11 @@ class AdaptedExperts:
 
     def pack(self, modules: dict[str, ModuleTensors]) -> ExpertPairs:
         (parts,) = modules.values()
-        cast = self._context.for_engine
+        pin = self._context.for_engine
         return [
             (
-                cast(parts[f"{name}_a"][self._experts][..., columns]),
-                cast(parts[f"{name}_b"][self._experts][:, rows]),
+                pin(parts[f"{name}_a"][self._experts][..., columns]),
+                pin(parts[f"{name}_b"][self._experts][:, rows]),
             )
             for name, rows, columns in zip([*self._names, "down"], self._rows, self._columns, strict=True)
         ]
@@ -94,12 +108,7 @@ class AdaptedExperts:
             return
         layer = cast(FusedMoEWithLoRA, self._layer)
         layer.adapter_enabled[assignment.slot] = packed is not None
-        stacks = zip(
-            (*layer.w13_lora_a_stacked, *layer.w2_lora_a_stacked),
-            (*layer.w13_lora_b_stacked, *layer.w2_lora_b_stacked),
-            strict=True,
-        )
-        for index, (a_stack, b_stack) in enumerate(stacks):
+        for index, (a_stack, b_stack) in enumerate(_stacks(layer)):
             a: Tensor | None = None
             b: Tensor | None = None
             if packed:

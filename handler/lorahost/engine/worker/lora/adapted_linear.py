@@ -20,6 +20,11 @@ from lorahost.engine.worker.lora.low_rank import attach_pairs
 from lorahost.engine.worker.trace.loader import Placement
 
 _IDENTITY_ROWS = 512
+# Exact in bfloat16. No fixed 8-bit scale holds them all: they are too close together, and too far apart.
+_PROBES = (1.0, 1.03125, 1.0625, 1.09375, 2.0**-6, 2.0**6)
+_STATIC_SCALES = (
+    "this base rounds a layer's inputs by fixed scales, so DoRA's norms of its weight cannot be measured"
+)
 # A layer with more slices is refused, as each reserves an A matrix in every slot.
 _MOST_SLICES = 8
 # By the `forward` that they stand in for: the usual class, and that for option.fully_sharded_loras.
@@ -95,8 +100,10 @@ class AdaptedLinear:
             self._vectors["shift"] = context.per_slot(
                 Feature.BIAS if context.has(Feature.BIAS) else scaling, sum(self._sizes)
             )
-        if context.has(Feature.DORA):
+        if context.has(Feature.DORA) and self._keeps_single_inputs():
             self._squared_norms = self._measure_rows()
+        elif context.has(Feature.DORA):
+            self.refused["magnitude"] = _STATIC_SCALES
         if self._vectors:
             self._inner = layer.apply
             patch_table.LINEAR_APPLY.apply_to(layer, self.apply)
@@ -193,13 +200,18 @@ class AdaptedLinear:
             squares = tensor_model_parallel_all_reduce(squares)
         return squares.clamp_min(1e-24).sqrt()
 
+    def _keeps_single_inputs(self) -> bool:
+        """Whether a row with one input that is not zero comes out in proportion, as `_measure_rows` needs."""
+        identity = torch.eye(8, self._layer.input_size, device=self._context.device)
+        first, *others = (self._through_base(identity * value) / value for value in _PROBES)
+        return all(bool((other - first).norm() <= 0.01 * first.norm()) for other in others)
+
     def _measure_rows(self) -> Tensor:
         """The squared row norms of W. Passing an identity through the layer works however W is stored."""
-        inputs = self._layer.input_size
+        inputs = torch.arange(self._layer.input_size, device=self._context.device)
         squares = self._context.reserve(Feature.DORA, sum(self._sizes), dtype=torch.float32)
-        for start in range(0, inputs, _IDENTITY_ROWS):
-            rows = torch.arange(start, min(start + _IDENTITY_ROWS, inputs))
-            squares += self._through_base(rows[:, None] == torch.arange(inputs)).square().sum(0)
+        for rows in torch.split(inputs, _IDENTITY_ROWS):
+            squares += self._through_base(rows[:, None] == inputs).square().sum(0)
         return squares
 
     def _through_base(self, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -20,7 +20,7 @@ from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from lorahost.adapters.limits import is_targeted
+from lorahost.adapters.reservation import is_targeted
 from lorahost.engine.messages import LayerReport
 from lorahost.engine.worker.lora.adapted_embedding_head import AdaptedEmbedding, AdaptedHead
 from lorahost.engine.worker.lora.adapted_experts import AdaptedExperts, wrap_experts
@@ -186,7 +186,7 @@ class AdaptedModel:
         )
 
     def _experts(self, name: str, w13: list[Placement], w2: list[Placement]) -> Iterator[_Candidate]:
-        if not (w13 or w2):
+        if not (w13 or w2) or not self._context.slot_config.expert_rank:
             return
         owners = {owner for placement in (*w13, *w2) for owner in self._owners(placement)}
         runners = [
@@ -209,24 +209,28 @@ class AdaptedModel:
         modules = {owner: placement for placement in placements for owner in self._owners(placement)}
         if not all(_is_in_order(module, placement) for module, placement in modules.items()):
             raise CannotAdapt("vLLM keeps it in a layer of another kind, or reorders it")
+        is_wanted = is_targeted(name, self._context.lora_config.target_modules)
+        rank = self._context.slot_config.embedding_rank if is_wanted else 0
         if name == self._layout.embedding:
             for module in modules:
                 if type(module).forward is VocabParallelEmbedding.forward:
-                    yield _Candidate([name], module, partial(self._embedding, module))
+                    yield _Candidate([name], module, partial(self._embedding, module, rank))
         elif modules:
             for processor in (one for one in self._names if type(one) is LogitsProcessor):
-                yield _Candidate([name], processor, partial(self._head, processor, list(modules)))
+                yield _Candidate([name], processor, partial(self._head, processor, list(modules), rank))
 
-    def _embedding(self, module: nn.Module, calls: list[Call]) -> AdaptedEmbedding:
+    def _embedding(self, module: nn.Module, rank: int, calls: list[Call]) -> AdaptedEmbedding:
         if any(call.input.shape not in _TOKEN_ROWS for call in calls):
             raise CannotAdapt(_NOT_BY_TOKEN)
-        return AdaptedEmbedding(cast(VocabParallelEmbedding, module), self._context)
+        return AdaptedEmbedding(cast(VocabParallelEmbedding, module), rank, self._context)
 
-    def _head(self, processor: nn.Module, holders: list[nn.Module], calls: list[Call]) -> AdaptedHead:
+    def _head(
+        self, processor: nn.Module, holders: list[nn.Module], rank: int, calls: list[Call]
+    ) -> AdaptedHead:
         module = calls[0].arguments[0]
         if len(calls) > 1 or module not in holders or self.head:
             raise CannotAdapt("vLLM computes the logits from other weights too")
-        self.head = AdaptedHead(cast(LogitsProcessor, processor), module, self._context)
+        self.head = AdaptedHead(cast(LogitsProcessor, processor), module, rank, self._context)
         return self.head
 
 

@@ -66,9 +66,11 @@ class LoRAContext:
         self.on_cpu = self.cpu_punica is not None
         # The LoRA id in each slot.
         self.slot_ids: list[int | None] = [None] * self.slots
-        self.reserved_bytes: Counter[Feature] = Counter()
-        # A CPU step skips what none of its adapters uses. A captured graph must always do everything.
-        self.in_use: frozenset[Feature] = frozenset(self.slot_config.features)
+        self.reserved_bytes: Counter[str] = Counter()
+        # The features that the running step's adapters have. The head, which is never captured, skips others.
+        self.step_features: frozenset[Feature] = frozenset(self.slot_config.features)
+        # The features that other layers compute: the step's on a CPU, and always all in a captured graph.
+        self.in_use = self.step_features
         # The slot of the images that are being encoded; -1 for the base.
         self.encoder_slot = -1
         self._mapping = LoRAMapping((), ())
@@ -89,9 +91,10 @@ class LoRAContext:
         """Reserves a row for each slot, and a last, constant one, which the base's slot of -1 selects."""
         return self.reserve(feature, self.slots + 1, *shape, dtype=dtype).fill_(fill)
 
-    def reserve(self, feature: Feature, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def reserve(self, kind: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Zeros on the device, counted under a kind of slot for start-up's log."""
         buffer = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
-        self.reserved_bytes[feature] += buffer.nbytes
+        self.reserved_bytes[kind] += buffer.nbytes
         return buffer
 
     def for_engine(self, tensor: Tensor) -> Tensor:
@@ -120,7 +123,10 @@ class LoRAContext:
         """The slot of each row that the head is given; -1 for the base."""
         return self.punica._sampler_indices[:count]
 
-    def begin_step(self, mapping: LoRAMapping) -> None:
+    def begin_step(self, mapping: LoRAMapping, features: frozenset[Feature] = frozenset()) -> None:
+        self.step_features = features
+        if self.on_cpu:
+            self.in_use = features
         if mapping != self._mapping or self.slot_ids != self._mapped_slots:
             self._mapping, self._mapped_slots = mapping, list(self.slot_ids)
             self._tell_punica(mapping)

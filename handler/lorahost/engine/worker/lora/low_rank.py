@@ -60,8 +60,7 @@ class StackedPairs:
                 fill_corner(stack[slot, 0], pair[half] if pair else None)
 
     def _zeros(self, *shape: int) -> Tensor:
-        context = self._context
-        return torch.zeros(context.slots, 1, *shape, dtype=context.dtype, device=context.device)
+        return self._context.reserve("linear", self._context.slots, 1, *shape)
 
 
 def fill_corner(target: Tensor, matrices: Tensor | None) -> None:

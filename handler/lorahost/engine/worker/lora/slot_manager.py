@@ -15,6 +15,7 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from lorahost.adapter_features import Feature
+from lorahost.engine import devices
 from lorahost.engine.messages import PinAdapters
 from lorahost.engine.worker.cpu.punica import CpuPunica
 from lorahost.engine.worker.lora.adapted_model import AdaptedModel
@@ -25,7 +26,7 @@ from lorahost.engine.worker_env import SlotConfig
 
 def make_punica(config: VllmConfig, device: torch.device) -> PunicaWrapperBase:
     tokens, sequences = config.scheduler_config.max_num_batched_tokens, config.scheduler_config.max_num_seqs
-    if device.type == "cpu":
+    if not devices.has_gpu():
         return CpuPunica(tokens, sequences)
     return get_punica_wrapper(tokens, max_batches=sequences, device=device, lora_config=config.lora_config)
 
@@ -69,9 +70,7 @@ class SlotManager:
                 self._activate(lora_id, adapter, keep=wanted.keys())
             self._active.move_to_end(lora_id)
             features |= adapter.features
-        if self.context.on_cpu:
-            self.context.in_use = features
-        self.context.begin_step(mapping)
+        self.context.begin_step(mapping, features)
 
     def remove_adapter(self, lora_id: int) -> bool:
         self._evict(lora_id)
@@ -87,7 +86,9 @@ class SlotManager:
     def add_dummy_lora(self, request: LoRARequest, rank: int) -> bool:
         """Adds an empty adapter for profiling and graph capture, whose work does not depend on its values."""
         empty: Future[HostAdapter] = Future()
-        empty.set_result(HostAdapter(self.context.slot_config.vocab_size))
+        reserved = self.context.slot_config
+        # It claims every feature, so that profiling sees the memory that they take.
+        empty.set_result(HostAdapter(reserved.vocab_size, frozenset(reserved.features)))
         return self._host.setdefault(request.lora_int_id, empty) is empty
 
     def dummy_lora_cache(self) -> AbstractContextManager[None]:
@@ -102,7 +103,7 @@ class SlotManager:
 
     def _activate(self, lora_id: int, adapter: HostAdapter, keep: Collection[int]) -> None:
         vocabulary_slot = None
-        if Feature.VOCABULARY in adapter.features:
+        if Feature.VOCABULARY in adapter.features and adapter.packed:
             holders = {
                 own.vocabulary_slot: id_
                 for id_, own in self._active.items()

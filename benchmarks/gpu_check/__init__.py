@@ -1,0 +1,1 @@
+"""`scripts/gpu-check`: exactness and speed on a GPU, in one report."""
