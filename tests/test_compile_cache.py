@@ -1,6 +1,7 @@
 """option.compile_cache without an engine: its key, its file, and every way for it to fail."""
 
 import os
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -131,6 +132,20 @@ def test_it_is_saved_again_only_after_damage_or_compiling(tmp_path, capfd):
         finish(cache)
         log = capfd.readouterr().err
         assert words in log and ("Saved" in log) == bool(compiled)
+
+
+def test_triton_finds_its_kernels_in_another_replicas_folder(tmp_path):
+    from triton.runtime.cache import FileCacheManager
+
+    cache, first = started(tmp_path / "shared", tmp_path)
+    triton = FileCacheManager("key")
+    triton.put_group("kernel.json", {"kernel.cubin": triton.put(b"code", "kernel.cubin")})
+    finish(cache)
+    shutil.rmtree(first)
+    _, second = started(tmp_path / "shared", tmp_path)
+    assert FileCacheManager("key").get_group("kernel.json") == {
+        "kernel.cubin": f"{second}/triton/key/kernel.cubin"
+    }
 
 
 def test_an_s3_that_refuses_or_stalls_only_costs_time(prefix, tmp_path, capfd, caplog, monkeypatch):

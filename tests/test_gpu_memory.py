@@ -28,6 +28,7 @@ CONFIGS = {
     "Gemma-2-2B": transformers.Gemma2Config(architectures=["Gemma2ForCausalLM"]),
     "DeepSeek": transformers.DeepseekV3Config(architectures=["DeepseekV3ForCausalLM"], num_hidden_layers=4),
     "Qwen3-Next": transformers.Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"], num_hidden_layers=8),
+    "Falcon-H1": transformers.FalconH1Config(architectures=["FalconH1ForCausalLM"], num_hidden_layers=2),
 }  # fmt: skip
 NO_NEED = {"experts": 0, "embedding": 0}
 
@@ -64,6 +65,7 @@ def test_the_weights_are_transformers_count(name, folders):
         ("Qwen3-30B-A3B", 8, 1, 96 * 1024 // 4),
         ("Gemma-2-2B", 1, 8192, 13 * (8192 + 4096) * 4096),
         ("DeepSeek", 8, 1, 4 * 576 * 2),
+        ("Falcon-H1", 1, 1, 2 * 8 * 2 * 128 * 2),
         ("Qwen3-Next", 1, 1, 2 * 2 * 2 * 256 * 2),
     ],
 )

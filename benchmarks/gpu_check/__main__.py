@@ -33,7 +33,7 @@ def main() -> int:
         os.execv(sys.executable, [sys.executable, "-m", "benchmarks.gpu_bundle"])
     if options.rig != on_cpu():
         parser.error("--rig is for vLLM's CPU build, and a GPU needs lorahost's `gpu` extra")
-    isolate(keep=("OPTION_ATTENTION_BACKEND",))
+    isolate(keep=("OPTION_ATTENTION_BACKEND", "OPTION_MM_ENCODER_ATTN_BACKEND"))
     started = time.monotonic()
     signal.signal(signal.SIGALRM, _out_of_time)
     signal.alarm(options.seconds or (0 if options.rig else 570))
@@ -49,6 +49,8 @@ def main() -> int:
         try:
             checks = [name for name in names if name != SPEED]
             is_exact = exactness.run(report, checks, Path(folder), options.report.parent, on_rig=options.rig)
+            if checks:
+                report.say("All that ran was exact." if is_exact else "Some of these are NOT exact.")
             if SPEED in names:
                 speed.run(report, Path(folder), on_rig=options.rig)
             is_sound = is_exact

@@ -53,7 +53,7 @@ def _check(name: str, folder: Path, log: Path) -> _Outcomes:
     with log.open("w") as file, redirect_stdout(file):
         try:
             outcomes: _Outcomes = CHECKS[name](folder)
-        except (AssertionError, OSError, LookupError) as error:
+        except Exception as error:  # noqa: BLE001 - the boundary that turns a failure into a row of the report
             traceback.print_exc(file=file)
             return {None: Outcome("crashed", f"{error} (see {log.name})")}
         print(*(f"{subject}: {outcome.detail}" for subject, outcome in outcomes.items()), sep="\n")

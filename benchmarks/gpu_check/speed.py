@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import transformers
+from tokenizers import Tokenizer, models
 
 from benchmarks.material import write_lora
 from benchmarks.overhead import cpu_milliseconds
@@ -38,6 +40,7 @@ _TOKENS_IN = 64
 def run(report: Report, folder: Path, *, on_rig: bool) -> None:
     load = _ON_RIG if on_rig else _ON_GPU
     model = make_model(folder / "model", dtype=torch.bfloat16, initializer_range=0.02, **load.shape)
+    _write_tokenizer(model)
     adapters = {f"a{seed}": write_lora(model, folder / f"a{seed}", 16, seed) for seed in range(load.adapters)}
     options: dict[str, object] = {"dtype": report.dtype, "max_loras": load.adapters, "max_lora_rank": 16}
     if backend := os.getenv("OPTION_ATTENTION_BACKEND"):
@@ -59,7 +62,7 @@ def run(report: Report, folder: Path, *, on_rig: bool) -> None:
         ours_cold = ours.seconds_to_first_token("a0")
         ours.wait_for_log("Saved the compile cache")
         with server(Stock, "stock") as stock:
-            starts = [("Nothing compiled", ours_cold, stock.seconds_to_first_token("a0"))]
+            _compare_starts(report, "Nothing compiled", ours_cold, stock.seconds_to_first_token("a0"))
             _compare(report, ours, stock, load)
             if on_rig:
                 _compare_kernels(
@@ -69,9 +72,19 @@ def run(report: Report, folder: Path, *, on_rig: bool) -> None:
         restored = ours.seconds_to_first_token("a0")
     with server(Stock, "stock") as stock:
         title = "lorahost on an empty disk with option.compile_cache; stock restarted on its own disk"
-        starts.append((title, restored, stock.seconds_to_first_token("a0")))
-    rows = [(title, spread([own]), spread([peer]), ratio([own], [peer])) for title, own, peer in starts]
-    report.table(["Seconds to the first token", "lorahost", "Stock vLLM", "lorahost / stock"], rows)
+        _compare_starts(report, title, restored, stock.seconds_to_first_token("a0"))
+
+
+def _write_tokenizer(model: Path) -> None:
+    """With a word for every id, so that each streamed token has text."""
+    size = transformers.AutoConfig.from_pretrained(model).vocab_size
+    core = Tokenizer(models.WordLevel({f"word{number}": number for number in range(size)}, "word0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(model)
+
+
+def _compare_starts(report: Report, title: str, ours: float, stock: float) -> None:
+    row = (title, spread([ours]), spread([stock]), ratio([ours], [stock]))
+    report.table(["Seconds to the first token", "lorahost", "Stock vLLM", "lorahost / stock"], [row])
 
 
 def _compare(report: Report, ours: Server, stock: Server, load: Workload) -> None:

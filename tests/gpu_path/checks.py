@@ -49,9 +49,12 @@ def every_kind(root):
 def overflowing_neighbour(root):
     """Plain LoRAs beside one that overflows, whose KV blocks are then used again"""
     trial = ZooTrial(root, make_model(root / "base", **_WIDE), ["plain", "embedding_and_head"])
-    options = gpu_options(block_size=32, num_gpu_blocks_override=10, max_model_len=128, async_scheduling=True)
-    with trial.server(**options) as server:
+    # Without the prefix cache, the blocks that were freed last are the first to be used again.
+    with trial.server(
+        **gpu_options(async_scheduling=True, enable_prefix_caching=False, block_size=32)
+    ) as server:
         outcomes = beside_an_overflow(trial, server)
+        server.score("huge", IDS * 6)
         return outcomes | {
             f"{name or 'base'}, afterwards": one for name, one in trial.ask_all(server).items()
         }
@@ -152,11 +155,13 @@ def beside_an_overflow(trial, server, ids=IDS, count=None):
     edit_tensors(huge, lambda own: {key: own[key] * (1e4 if "lora_" in key else 1) for key in own})
     for name in (*filter(None, trial.references), "huge"):
         server.register(name, trial.root / name)
-    count = count or (6 if on_rig() else 64)
+    count = count or (12 if on_rig() else 216)
     streams = together(lambda name: _stream(server, name, ids, count), trial.references)
     body = {"model": "huge", "prompt": IDS * 3, "max_tokens": 1, "temperature": 0}
     overflow = server.post("/v1/completions", body)
     outcomes = {"overflow": holds("overflowed" in overflow.text, f"answered {overflow.status_code}")}
+    if server.metric("lorahost_in_flight") == 0:
+        outcomes["overlap"] = Outcome("no effect", "the others had ended before the overflow was answered")
     for name, chunks in zip(trial.references, streams, strict=True):
         outcomes[f"{name or 'base'}, beside it"] = _judge_stream(trial.references[name], ids, list(chunks))
     return outcomes

@@ -80,8 +80,9 @@ def test_an_overflow_is_reported_for_its_own_request(tenants, tmp_path):
         spec_method="ngram",
         spec_model="ngram",
         spec_tokens=3,
+        speculative_config='{"prompt_lookup_min": 1, "prompt_lookup_max": 3}',
     ) as server:
-        outcomes = beside_an_overflow(trial, server, EVERY_TOKEN, 200)
+        outcomes = beside_an_overflow(trial, server, EVERY_TOKEN, 500)
         assert server.metric(DRAFTS) > 0
     assert {outcome.verdict for outcome in outcomes.values()} == {"exact"}, outcomes
 

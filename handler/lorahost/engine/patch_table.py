@@ -184,6 +184,11 @@ LORA_DEVICE = _row(
     "A layer's device is read from its weight, which some quantised layers have given to their kernel",
     "vllm.lora.layers.base_linear:_get_lora_device",
 )
+EXPERTS_WITH_LORA = _row(
+    "engine",
+    "With LoRA on, experts move to kernels that a CPU lacks, or that fail where experts have no slots",
+    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.is_lora_enabled",
+)
 NORM_FORWARD = _row("engine", "An adapter may replace a norm's weight and bias", "torch.nn:Module.forward")
 _OWN_ENCODER = "The image encoder runs once for each adapter, as its rows cannot be told apart"
 ENCODE_IMAGES_V1 = _row(
@@ -244,11 +249,6 @@ CPU_ZEROED_LAYERS = _row(
     "The CPU's runner does not zero the KV blocks of layers with a sliding window",
     "vllm.v1.worker.cpu_model_runner:FullAttentionSpec",
 )
-CPU_EXPERTS_WITH_LORA = _row(
-    "engine",
-    "With LoRA on, experts move to Triton kernels, which a CPU does not have",
-    "vllm.model_executor.layers.fused_moe.config:FusedMoEConfig.is_lora_enabled",
-)
 CPU_EXPERTS = _row(
     "engine",
     "The CPU's kernel for experts takes no adapters",
@@ -282,6 +282,11 @@ CPU_COMPILED_MODEL = _row(
     "engine",
     "vLLM fails to load a model that it compiled on a CPU, and compiles it again",
     "torch._dynamo.aot_compile_types:BundledAOTAutogradSerializableCallable.__getattr__",
+)
+CPU_PRECOMPILED_HEADERS = _row(
+    "engine",
+    "Inductor precompiles its C++ headers even where it has nothing left to compile",
+    "torch._inductor.codecache:_precompile_header",
 )
 CPU_DRAFT_PARAMETERS = _row(
     "engine",

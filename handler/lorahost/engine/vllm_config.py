@@ -1,5 +1,6 @@
 """From our settings to vLLM's configuration."""
 
+import hashlib
 import logging
 import os
 from pathlib import Path
@@ -16,6 +17,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from lorahost import __version__
 from lorahost.adapters.limits import AdapterLimits
+from lorahost.adapters.reservation import is_targeted
 from lorahost.checkpoint.model_files import OWN_FORMATS, ModelFiles
 from lorahost.checkpoint.verify import check_heads, degrees
 from lorahost.engine import devices, patch_table
@@ -41,6 +43,9 @@ def serving_config(
     values = model_values(settings, model, staged, tensor, pipeline)
     values["worker_extension_cls"] = "lorahost.engine.worker.extension.WorkerExtension"
     values["served_model_name"] = settings.served_model_name
+    values["additional_config"] = values.get("additional_config", {}) | {
+        "lorahost_weights": _describe_weights(model, staged)
+    }
     # Statistics stay on, as only they say that a request's logits held NaN.
     values.pop("disable_log_stats", None)
     if settings.max_rolling_batch_size:
@@ -72,6 +77,12 @@ def serving_config(
     if cpu and not config.cache_config.kv_cache_memory_bytes and "gpu_memory_utilization" not in values:
         patch_table.CPU_KV_CACHE_SIZE.apply_to(config.cache_config, _cpu_cache_bytes(config))
     return config
+
+
+def _describe_weights(model: ModelFiles, staged: Path) -> str:
+    """For the key of vLLM's compile cache: how the weights are quantised, where config.json does not say."""
+    files = [path.read_bytes() for path in sorted(staged.glob("*quant*.json"))]
+    return hashlib.sha256(repr((model.weight_bytes, files)).encode()).hexdigest()
 
 
 def model_values(settings: Settings, model: ModelFiles, staged: Path, tensor: int, pipeline: int) -> Json:
@@ -169,11 +180,15 @@ def _refuse_inexact_speculation(config: VllmConfig) -> None:
 
 def _lora_values(settings: Settings, limits: AdapterLimits, given: Json) -> Json:
     layout, reserved = limits.layout, limits.reserved
+    has_experts = any(
+        spec.kind == "experts" and is_targeted(name, settings.lora_target_modules)
+        for name, spec in layout.modules.items()
+    )
     slot_config = SlotConfig(
         version=__version__,
         vocab_size=layout.vocab_size,
         features=sorted(reserved.features),
-        expert_rank=reserved.optional_ranks["experts"],
+        expert_rank=reserved.optional_ranks["experts"] if has_experts else 0,
         embedding_rank=reserved.optional_ranks["embedding"],
         token_rows=reserved.token_rows,
         vocabulary_slots=settings.max_vocabulary_adapters,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lorahost.adapters.sources.fetch import fetch_adapter
 from lorahost.checkpoint.model_files import ModelFiles, open_model
 from lorahost.engine.interface import GenerationParams
+from lorahost.engine.process_setup import on_cpu
 from lorahost.errors import SettingsError
 from lorahost.service.adapter_service import AdapterRef
 from lorahost.service.service import Service
@@ -50,8 +51,8 @@ def compare_adapters(
     """Judges the user's adapters. `base` is the unsharded model for PEFT, if another is served."""
     served, reference = _open_both(settings, base)
     changes: dict[str, Any] = _ALONE | {"enable_lora": True}
-    # In 16 bits, rounding alone would hide a fault.
-    if not served.manifest and not served.config.get("quantization_config"):
+    # In 16 bits, rounding alone would hide a fault. A GPU's kernels for adapters take nothing else.
+    if on_cpu() and not served.manifest and not served.config.get("quantization_config"):
         changes["dtype"] = "float32"
     sources = [os.path.abspath(src) if os.path.exists(src) else src for src in adapters]
     changes["lora_adapters"] = tuple(NamedSource(f"checked {n}", src) for n, src in enumerate(sources))

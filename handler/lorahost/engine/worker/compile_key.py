@@ -1,7 +1,7 @@
 """Takes the model's path out of the key of vLLM's compile cache.
 
 That path is inside the working folder, which differs between users, machines and servers on one machine.
-The key still holds all of the model's configuration, and no weight is ever compiled in.
+The key still holds the model's configuration and, through `additional_config`, its quantisation.
 """
 
 import copy

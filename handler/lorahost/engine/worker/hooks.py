@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed import is_global_first_rank
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.platforms import current_platform
@@ -25,7 +25,7 @@ from lorahost.engine.worker.lora.slot_manager import SlotManager
 from lorahost.engine.worker.per_layer_embeddings import look_up_per_layer_embeddings
 from lorahost.engine.worker.speculation import follow_drafts_on_v1, follow_drafts_on_v2
 from lorahost.engine.worker.weight_loaders import FilesLoader, ShardsLoader
-from lorahost.engine.worker_env import FILES_FORMAT, SHARDS_FORMAT
+from lorahost.engine.worker_env import FILES_FORMAT, SHARDS_FORMAT, SlotConfig
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +57,15 @@ def install() -> None:
     if current_platform.is_cpu():
         # That module uses the name once, to choose the layers whose blocks are zeroed.
         patch_table.CPU_ZEROED_LAYERS.apply(AttentionSpec)
-    if not devices.has_gpu():
-        patch_table.CPU_EXPERTS_WITH_LORA.apply(property(lambda _: False, lambda _, enabled: None))
+    patch_table.EXPERTS_WITH_LORA.apply(property(lambda own: vars(own)["has_slots"], _note_expert_slots))
     _installed = True
+
+
+def _note_expert_slots(moe_config: object, is_lora_enabled: bool) -> None:
+    config = get_current_vllm_config_or_none()
+    slot_config = SlotConfig.of(config.additional_config) if config else None
+    has_none = slot_config is not None and not slot_config.expert_rank
+    vars(moe_config)["has_slots"] = is_lora_enabled and devices.has_gpu() and not has_none
 
 
 def _log_phase(patch: Patch, activity: str) -> None:

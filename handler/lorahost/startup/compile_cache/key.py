@@ -38,7 +38,7 @@ def cache_name(settings: Settings, model: ModelFiles, *, has_adapters: bool) -> 
     factors = {
         "software": [__version__, sys.version, sys.prefix, *map(installed_version, _PACKAGES)],
         "hardware": [platform.machine(), _cpu_features() if on_cpu() else _gpus()],
-        "model": [model.config, serving_dtype(settings, model)],
+        "model": [model.config, model.weight_bytes, serving_dtype(settings, model)],
         "degrees": manifest and [manifest.tensor_parallel, manifest.pipeline_parallel],
         "settings": settings.model_dump(mode="json", include=_SETTINGS),
         "adapters": has_adapters and sorted(settings.adapter_features or ()),

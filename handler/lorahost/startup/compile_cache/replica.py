@@ -1,10 +1,12 @@
 """A server's own copy of the cache: restored while it imports, and saved once it is ready."""
 
+import json
 import logging
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from lorahost.errors import SettingsError, StorageError
@@ -69,6 +71,7 @@ class CompileCache:
             # File by file, as importing the tools has made some of their folders.
             for path in [path for path in self._restored.rglob("*") if path.is_file()]:
                 os.renames(path, self._root / path.relative_to(self._restored))
+            _repoint_triton_groups(self._root)
             self._restored_results = self._results()
 
     def save_if_new(self) -> None:
@@ -97,3 +100,13 @@ class CompileCache:
         words = [action, self._settings.compile_cache, self._name, folder, self._settings.log_format]
         module = "lorahost.startup.compile_cache.transfer"
         self._transfer = subprocess.Popen([sys.executable, "-m", module, *map(str, words)], stdout=2)
+
+
+def _repoint_triton_groups(root: Path) -> None:
+    """Triton lists a kernel's files by absolute path, and would compile it again in any other folder."""
+    for group in root.rglob("__grp__*.json"):
+        # Triton takes a file that it cannot read for a miss.
+        with suppress(ValueError, KeyError):
+            paths = json.loads(group.read_text())["child_paths"]
+            moved = {name: str(group.with_name(Path(path).name)) for name, path in paths.items()}
+            group.write_text(json.dumps({"child_paths": moved}))

@@ -20,8 +20,8 @@ from lorahost.engine.worker.lora.low_rank import attach_pairs
 from lorahost.engine.worker.trace.loader import Placement
 
 _IDENTITY_ROWS = 512
-# Exact in bfloat16. No fixed 8-bit scale holds them all: they are too close together, and too far apart.
-_PROBES = (1.0, 1.03125, 1.0625, 1.09375, 2.0**-6, 2.0**6)
+# Further apart than 8 bits reach at any one scale. As powers of two, they are exact at a scale of their own.
+_PROBES = (1.0, 2.0**-8, 2.0**11)
 _STATIC_SCALES = (
     "this base rounds a layer's inputs by fixed scales, so DoRA's norms of its weight cannot be measured"
 )
