@@ -28,13 +28,15 @@ from tests.support.zoo_peft import edit_tensors
 
 AWQ_CHUNKS = Path(__file__).parents[1] / "stored/shards-1-awq"
 # From NaN, vLLM's sampler may pick an id past a vocabulary of under 1,024 tokens.
-_WIDE = {"vocab_size": 2048 + 64}
+_WIDE = {"vocab_size": 1024 + 64}
+# The interpreter's time grows with the layers.
+_SHALLOW = {"num_hidden_layers": 1}
 _EVERY_KIND = (
     "plain", "embedding_and_head", "dora", "ia3", "lora_bias", "saved_norms", "trained_tokens", "saved_both",
     "everything",
 )  # fmt: skip
 _FEATURES = {"adapter_features": "all", "max_added_tokens": 8, "max_vocabulary_adapters": 2}
-_NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+_NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 
 
 def every_kind(root):
@@ -48,7 +50,7 @@ def every_kind(root):
 
 def overflowing_neighbour(root):
     """Plain LoRAs beside one that overflows, whose KV blocks are then used again"""
-    trial = ZooTrial(root, make_model(root / "base", **_WIDE), ["plain", "embedding_and_head"])
+    trial = ZooTrial(root, make_model(root / "base", **_WIDE, **_SHALLOW), ["plain", "embedding_and_head"])
     # Without the prefix cache, the blocks that were freed last are the first to be used again.
     with trial.server(
         **gpu_options(async_scheduling=True, enable_prefix_caching=False, block_size=32)
@@ -78,8 +80,8 @@ def without_optional_slots(root):
 
 
 def speculation(root):
-    """n-gram speculation, with adapters on the head and one that overflows"""
-    trial = ZooTrial(root, make_model(root / "base", **_WIDE), ["plain", "head", "saved_head"])
+    """n-gram speculation under async scheduling, with adapters on the head and one that overflows"""
+    trial = ZooTrial(root, make_model(root / "base", **_WIDE, **_SHALLOW), ["plain", "head", "saved_head"])
     with trial.server(**gpu_options(speculative_config=json.dumps(_NGRAM), **_FEATURES)) as server:
         outcomes = beside_an_overflow(trial, server) | trial.ask_all(server)
         drafts = server.metric("vllm:spec_decode_num_draft_tokens_total")
@@ -111,7 +113,7 @@ def images(root):
 
 def two_gpus(root):
     """Tensor degree 2, from chunks"""
-    trial = ZooTrial(root, make_model(root / "base"), ["embedding_and_head", "ia3", "everything"])
+    trial = ZooTrial(root, make_model(root / "base", **_SHALLOW), ["embedding_and_head", "ia3", "everything"])
     return trial.run(2, **gpu_options(**_FEATURES))
 
 
@@ -141,7 +143,7 @@ def _slots_as_estimated(server, base, options):
 
 def _mixture(root, kinds=("experts", "all-linear")):
     """Every token goes to all experts, so that rounding to 16 bits cannot change the routing."""
-    config = FAMILIES["Qwen3-MoE"].config | {"num_experts_per_tok": 4}
+    config = FAMILIES["Qwen3-MoE"].config | _SHALLOW | {"num_experts_per_tok": 4}
     model = load_base(write_base(Family("qwen3_moe", config), root / "base"))
     trial = Trial(root, "float16", {None: model})
     trial.add(adapter_kinds(model), kinds)

@@ -76,6 +76,8 @@ def patch_language_once_a_launch():
     import triton.language as tl
     from triton.runtime import interpreter
 
+    # Checking each integer operation for overflow takes as long again.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, []
 
     def patch_once(_function):

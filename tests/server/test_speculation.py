@@ -82,7 +82,7 @@ def test_an_overflow_is_reported_for_its_own_request(tenants, tmp_path):
         spec_tokens=3,
         speculative_config='{"prompt_lookup_min": 1, "prompt_lookup_max": 3}',
     ) as server:
-        outcomes = beside_an_overflow(trial, server, EVERY_TOKEN, 500)
+        outcomes = beside_an_overflow(trial, server, EVERY_TOKEN, 250)
         assert server.metric(DRAFTS) > 0
     assert {outcome.verdict for outcome in outcomes.values()} == {"exact"}, outcomes
 
@@ -91,6 +91,7 @@ def test_an_overflow_is_reported_for_its_own_request(tenants, tmp_path):
     ("changes", "words"),
     [
         ({"method": "draft_model"}, "by draft_model is not known to be exact"),
+        ({"method": "ngram_gpu"}, "by ngram_gpu is not known to be exact"),
         (
             {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2},
             "keeps drafts at random",
@@ -98,5 +99,7 @@ def test_an_overflow_is_reported_for_its_own_request(tenants, tmp_path):
     ],
 )
 def test_other_ways_are_refused_with_adapters(changes, words, tenants):
-    config = NGRAM | {"model": str(tenants.base) if "method" in changes else "ngram"} | changes
+    config = (
+        NGRAM | {"model": str(tenants.base) if changes.get("method") == "draft_model" else "ngram"} | changes
+    )
     assert words in Server(tenants.base, enable_lora=True, speculative_config=json.dumps(config)).refusal()

@@ -126,3 +126,8 @@ def test_serve_and_check_refuse_an_option_alike_once_the_folder_has_an_adapter(f
     assert "option.specialize_active_lora is refused" in server.refusal()
     assert "vllm_option_classes" in server.output and " torch\n" not in server.output
     assert lorahost("check", folder, status=1).last_line == server.last_line
+
+
+def test_expert_parallelism_is_refused_on_a_cpu(tiny):
+    server = Server(tiny("mixtral"), tensor_parallel_degree=2, enable_expert_parallel=True)
+    assert "Remove option.enable_expert_parallel" in server.refusal()

@@ -107,7 +107,7 @@ class Replica:
         fields = {"base": LAYOUT.fingerprint, "rank": 8, "features": [], "vocab_size": 8, "replaced_rows": 0}
         summary = Summary(**fields | given["summary"], peak=1, peak_tensor=given["text"])
         metadata = {"lorahost": summary.model_dump_json()}
-        save_file({"embed:a": numpy.zeros(SIZE, "uint8")}, scratch / "prepared", metadata)
+        save_file({"embed:b": numpy.zeros(SIZE, "uint8")}, scratch / "prepared", metadata)
         return Preparation(open_prepared(scratch / "prepared"), [], [])
 
     async def register(self, name, text=None, *, pin=False, preload=True, **summary):

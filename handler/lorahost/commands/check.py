@@ -62,17 +62,13 @@ def check(
                 limits, judged = _check_adapters(settings, model, base, work, at_start or {}, adapters, gpus)
                 verdicts += judged
         if instance and gpus:
-            memory, reserved = (
-                GpuMemory(settings, model, base.layout, gpus),
-                limits.reserved if limits else None,
-            )
-            verdicts.append(
-                Verdict(instance.name, memory_rows(memory, reserved), what_will_not_fit(memory, reserved))
-            )
+            memory = GpuMemory(settings, model, base.layout, gpus)
+            reserved = limits.reserved if limits else None
+            rows, refusal = memory_rows(memory, reserved), what_will_not_fit(memory, reserved)
+            verdicts.append(Verdict(instance.name, rows, refusal))
     if instance and not gpus:
-        verdicts.append(
-            Verdict(instance.name, [("Warning", "It has no GPU, and only a GPU's memory is estimated.")])
-        )
+        warning = ("Warning", "It has no GPU, and only a GPU's memory is estimated.")
+        verdicts.append(Verdict(instance.name, [warning]))
     return verdicts
 
 

@@ -166,9 +166,10 @@ def _refuse_options_that_bypass_adapters(config: VllmConfig, *, takes_images: bo
 
 def _refuse_inexact_speculation(config: VllmConfig) -> None:
     speculation = config.speculative_config
-    if speculation and not speculation.use_ngram():
+    exact = ("ngram", "ngram_gpu") if config.use_v2_model_runner else ("ngram",)
+    if speculation and speculation.method not in exact:
         raise SettingsError(
-            f"Speculative decoding by {speculation.method} is not known to be exact with adapters. "
+            f"Speculative decoding by {speculation.method} is not known to be exact with adapters here. "
             'Use "method": "ngram" in option.speculative_config, or remove that option.'
         )
     if speculation and speculation.rejection_sample_method == "synthetic":
