@@ -3,8 +3,8 @@
 import argparse
 import importlib
 
-from benchmarks.environment import isolate
 from benchmarks.report import Report
+from tests.support.environment import isolate
 
 BENCHMARKS = {
     "throughput": "8 adapters in a batch of 16, beside stock vLLM and PEFT",
@@ -39,7 +39,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"no benchmark is named {unknown.pop()}")
-    isolate()
+    isolate(VLLM_LOGGING_LEVEL="ERROR")
     for name in options.names or BENCHMARKS:
         report = Report(name, options.dtype, options.rounds)
         importlib.import_module(f"benchmarks.{name}").run(report)

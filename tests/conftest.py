@@ -5,21 +5,10 @@ import uuid
 import pytest
 from hypothesis import settings
 
-for name in [name for name in os.environ if name.startswith(("AWS_", "OPTION_", "SAGEMAKER_"))]:
-    del os.environ[name]
-os.environ.update(
-    AWS_ACCESS_KEY_ID="testing",
-    AWS_SECRET_ACCESS_KEY="testing",
-    AWS_DEFAULT_REGION="us-east-1",
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_CONFIG_FILE=os.devnull,
-    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    VLLM_NO_USAGE_STATS="1",
-    # Tiny models gain nothing from more, and spinning threads crawl on a busy machine.
-    OMP_NUM_THREADS="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    HF_HUB_DISABLE_PROGRESS_BARS="1",
-)
+from tests.support.environment import isolate
+
+# Tiny models gain nothing from more, and spinning threads crawl on a busy machine.
+isolate(OMP_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 

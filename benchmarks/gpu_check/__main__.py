@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.environment import isolate
 from benchmarks.report import BUILD, Report
 from lorahost.engine.process_setup import on_cpu
+from tests.support.environment import isolate
 
 SPEED = "speed"
 
@@ -33,7 +33,7 @@ def main() -> int:
         os.execv(sys.executable, [sys.executable, "-m", "benchmarks.gpu_bundle"])
     if options.rig != on_cpu():
         parser.error("--rig is for vLLM's CPU build, and a GPU needs lorahost's `gpu` extra")
-    isolate(keep=("OPTION_ATTENTION_BACKEND", "OPTION_MM_ENCODER_ATTN_BACKEND"))
+    isolate(keep=("OPTION_ATTENTION_BACKEND", "OPTION_MM_ENCODER_ATTN_BACKEND"), VLLM_LOGGING_LEVEL="ERROR")
     started = time.monotonic()
     signal.signal(signal.SIGALRM, _out_of_time)
     signal.alarm(options.seconds or (0 if options.rig else 570))

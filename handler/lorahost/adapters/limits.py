@@ -47,7 +47,8 @@ class AdapterLimits:
                 f"It needs rank {summary.rank} and this server allows {self.reserved.rank}. "
                 f"Set option.max_lora_rank={engine_rank(summary.rank)} and restart."
             )
-        for kind, rank in ranks_needed([adapter], self.layout).items():
+        header = adapter.header()
+        for kind, rank in ranks_needed([header], self.layout).items():
             if rank > (allowed := self.reserved.optional_ranks[kind]):
                 layers = "experts" if kind == "experts" else "embedding or head"
                 raise AdapterRefused(
@@ -76,7 +77,7 @@ class AdapterLimits:
                 f"It contains {CODE_FILE}, which would run as code on this server. Remove that file, or set "
                 "option.trust_adapter_code=true."
             )
-        for key in sorted(adapter.header().tensors):
+        for key in sorted(header.tensors):
             module = key.partition(":")[0]
             if reason := self.unsupported.get(module) or self.unsupported.get(key):
                 raise AdapterRefused(f"Its tensors for {module} would go unused: {reason}.")

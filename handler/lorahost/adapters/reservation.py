@@ -7,6 +7,7 @@ from typing import Literal
 from lorahost.adapter_features import FEATURES, Feature
 from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.checkpoint.layout import FUSED, Layout
+from lorahost.checkpoint.safetensors_io import SafetensorsHeader
 from lorahost.settings import Settings
 from lorahost.settings.schema import LARGEST_RANK
 
@@ -61,11 +62,11 @@ def reserve(settings: Settings, layout: Layout, adapters: list[PreparedAdapter])
     return Reservation(rank, optional, features, rows if Feature.TOKENS in features else 0)
 
 
-def ranks_needed(adapters: Iterable[PreparedAdapter], layout: Layout) -> dict[OptionalKind, int]:
-    """The largest rank that these adapters have on each optional kind of layer."""
+def ranks_needed(headers: Iterable[SafetensorsHeader], layout: Layout) -> dict[OptionalKind, int]:
+    """The largest rank that the adapters with these headers have on each optional kind of layer."""
     ranks = dict.fromkeys(RANK_OPTIONS, 0)
-    for adapter in adapters:
-        for key, tensor in adapter.header().tensors.items():
+    for header in headers:
+        for key, tensor in header.tensors.items():
             name, _, part = key.partition(":")
             module = layout.modules.get(name)
             if module and (kind := OPTIONAL_KIND_OF.get(module.kind)) and part.split("_")[-1] == "a":

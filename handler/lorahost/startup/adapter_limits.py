@@ -51,7 +51,8 @@ def adapter_limits(
         fix = "Shard the model with --dtype bfloat16" if model.manifest else "Set option.dtype=bfloat16"
         raise SettingsError(f"vLLM's GPU kernels for adapters do not take float32. {fix}, or float16.")
     if gpus:
-        reserved = GpuMemory(settings, model, layout, gpus).fit(reserved, ranks_needed(adapters, layout))
+        needed = ranks_needed((adapter.header() for adapter in adapters), layout)
+        reserved = GpuMemory(settings, model, layout, gpus).fit(reserved, needed)
     return AdapterLimits(
         layout, reserved, dtype, settings.trust_adapter_code, unsupported_by_settings(settings, layout)
     )

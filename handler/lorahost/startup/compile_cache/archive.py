@@ -9,7 +9,6 @@ import shutil
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import IO
 
 from lorahost.errors import StorageError
 from lorahost.storage import Storage
@@ -28,7 +27,8 @@ def save(storage: Storage, name: str, folder: Path) -> None:
                     tar.add(path, path.relative_to(folder))
         if file.tell() + _CHECKSUM_BYTES > MAX_BYTES:
             raise storage.too_large(name, MAX_BYTES)
-        file.write(_checksum(name, file))
+        file.flush()
+        file.write(_checksum(name, file.name))
         file.flush()
         storage.upload(name, Path(file.name))
 
@@ -46,19 +46,16 @@ def restore(storage: Storage, name: str, folder: Path) -> bool:
             size = file.seek(max(0, entry.size - _CHECKSUM_BYTES))
             stored = file.read()
             file.truncate(size)
-            if stored != _checksum(name, file):
-                raise StorageError(f"{storage.describe(name)} does not match its checksum.")
+        if stored != _checksum(name, download):
+            raise StorageError(f"{storage.describe(name)} does not match its checksum.")
         _unpack(download, unpacked)
         unpacked.rename(folder)
     return True
 
 
-def _checksum(name: str, file: IO[bytes]) -> bytes:
-    digest = hashlib.sha256(name.encode())
-    file.seek(0)
-    while piece := file.read(2**20):
-        digest.update(piece)
-    return digest.digest()
+def _checksum(name: str, path: str | Path) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.sha256(name.encode())).digest()
 
 
 def _unpack(archive: Path, folder: Path) -> None:
