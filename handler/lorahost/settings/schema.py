@@ -129,6 +129,8 @@ class Settings(BaseModel):
     predict_timeout: Seconds = 240
     api_key: SecretStr | None = None
     admin_key: SecretStr | None = None
+    tenants: str | None = None
+    usage_log: str | None = None
     log_format: Annotated[Literal["text", "json"], Lowered] = "text"
     on_sagemaker: bool = False
 
