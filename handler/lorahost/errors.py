@@ -84,11 +84,19 @@ class Unauthorized(LorahostError):
 
 
 class Forbidden(LorahostError):
-    """The source of an adapter is outside option.adapter_sources."""
+    """The call's key may not do this, or an adapter's source is outside option.adapter_sources."""
 
 
 class Overloaded(LorahostError):
     """Too much is running or waiting. Trying again shortly may work."""
+
+
+class QuotaExceeded(Overloaded):
+    """The call's tenant is past one of its own limits."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class ShuttingDown(LorahostError):

@@ -1,4 +1,4 @@
-"""Which key each kind of route needs, and whether a call has it."""
+"""Who a call is from, and which key each kind of route needs."""
 
 import hmac
 from typing import Literal
@@ -6,24 +6,42 @@ from typing import Literal
 from pydantic import SecretStr
 
 from lorahost.api.call import Call
-from lorahost.errors import Unauthorized
-from lorahost.settings import Settings
+from lorahost.errors import Forbidden, Unauthorized
+from lorahost.service.service import Service
 
-# A probe needs no key. "info" and "inference" need the API key, "metrics" and "admin" the admin key.
+#              The API key   The admin key   A tenant's key
+# probe        not needed    not needed      not needed
+# info         yes           yes             yes
+# inference    yes                           yes
+# admin                      yes             with `manage`
+# metrics                    yes
 RouteKind = Literal["probe", "info", "inference", "metrics", "admin"]
 
 
-def authenticate(call: Call, kind: RouteKind, settings: Settings) -> None:
-    key = (settings.admin_key or settings.api_key) if kind in ("admin", "metrics") else settings.api_key
-    if kind != "probe" and not has_key(call, key):
-        raise Unauthorized("Send the key as `Authorization: Bearer KEY`, or as `X-Api-Key: KEY`.")
-
-
-def has_key(call: Call, key: SecretStr | None) -> bool:
-    """Whether the call carries this key in either header. True if no key is set."""
-    if key is None:
-        return True
+def authenticate(call: Call, kind: RouteKind, service: Service) -> None:
+    """Sets the call's `is_admin` and `tenant`, or refuses it."""
+    if kind == "probe" or call.is_admin:
+        return
+    settings, tenants = service.settings, service.tenants
     scheme, _, token = call.headers.get("authorization", "").partition(" ")
     offered = [call.headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
-    expected = key.get_secret_value().encode()
-    return sum(hmac.compare_digest(text.encode(errors="replace"), expected) for text in offered) > 0
+
+    def has(key: SecretStr | None) -> bool:
+        if key is None:
+            # A key that is not set guards nothing, unless there are tenants to keep apart.
+            return tenants is None
+        expected = key.get_secret_value().encode()
+        return sum(hmac.compare_digest(text.encode(errors="replace"), expected) for text in offered) > 0
+
+    may_call = has(settings.api_key or (settings.admin_key if tenants else None))
+    call.is_admin = has(settings.admin_key or settings.api_key)
+    if {"info": may_call or call.is_admin, "inference": may_call}.get(kind, call.is_admin):
+        return
+    found = (tenants.find(key) for key in offered if key and tenants)
+    call.tenant = next(filter(None, found), None)
+    if call.tenant is None:
+        raise Unauthorized("Send the key as `Authorization: Bearer KEY`, or as `X-Api-Key: KEY`.")
+    if kind == "metrics":
+        raise Forbidden("Metrics cover all tenants, so they need option.admin_key.")
+    if kind == "admin" and not call.tenant.manage:
+        raise Forbidden("This key may not manage adapters: its tenant needs `manage: true`.")

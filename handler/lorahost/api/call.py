@@ -5,9 +5,13 @@ import json
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from lorahost.errors import BadRequest, HungUp, LorahostError, TooLarge
+from lorahost.service.admission.ticket import Ticket
+from lorahost.service.service import Uses
+from lorahost.tenants.tenant import Tenant
 
 # Whose codes and error bodies a caller expects.
 Dialect = Literal["djl", "tgi", "openai"]
@@ -56,7 +60,12 @@ class Call:
     body: AsyncIterator[bytes]
     writer: ResponseWriter
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # Who it is from. It has neither if it carries the API key, or needs none.
+    is_admin: bool = False
+    tenant: Tenant | None = None
+    # The adapter that an admin call is about.
     adapter: str | None = None
+    uses: Uses = field(default_factory=dict)
     # In bytes, once `read` has read it.
     body_size: int = 0
     reply_headers: dict[str, str] = field(default_factory=dict)
@@ -69,8 +78,13 @@ class Call:
     # Each line of a stream sets the deadline this many seconds ahead.
     idle_timeout: float | None = None
     ended_by: LorahostError | None = None
-    # Is given the size of each block of the body that is kept in memory, and may refuse it.
+    # Is given the size of each block of the body that is kept, and may refuse it.
     count_body_bytes: Callable[[int], None] = lambda size: None
+
+    @cached_property
+    def ticket(self) -> Ticket:
+        """The call as admission knows it, from authentication on."""
+        return Ticket(self.tenant, self.end)
 
     def end(self, reason: LorahostError) -> None:
         """Interrupts the call wherever it is waiting. Another task calls this."""
@@ -86,6 +100,7 @@ class Call:
         async for block in self.body:
             if (size := size + len(block)) > limit:
                 raise too_large
+            self.count_body_bytes(len(block))
             yield block
 
     async def read(self, limit: int) -> bytes:
@@ -93,7 +108,6 @@ class Call:
             raise BadRequest("A request may not choose its `handler`. Remove that header or attribute.")
         data = bytearray()
         async for block in self.iter_body(limit, "max_request_size"):
-            self.count_body_bytes(len(block))
             data += block
         self.body_size = len(data)
         return bytes(data)

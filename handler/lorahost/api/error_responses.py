@@ -54,7 +54,7 @@ async def render(call: Call, error: errors.LorahostError) -> None:
     }
     if call.status is None:
         if status in (429, 503):
-            call.reply_headers["retry-after"] = "1"
+            call.reply_headers["retry-after"] = str(getattr(error, "retry_after", 1))
         if status == 401:
             call.reply_headers["www-authenticate"] = "Bearer"
         await call.reply(bodies[call.dialect], status)

@@ -28,8 +28,7 @@ def inference(schema: Schema | None = None, route: RouteOptions | None = None) -
         body = await _read_body(service, call)
         chosen = select_adapter(call, body)
         one, each = (None, chosen) if isinstance(chosen, list) else (chosen, None)
-        call.adapter = one.name[:256] if one else None
-        async with service.lease(one, counted=not each) as lease:
+        async with service.lease(one, call.ticket, call.uses, runs=not each) as lease:
             if lease.version:
                 call.answered_by([lease.version])
             body = await lease.formatters.format_input(body, lease.session.tokenizer)
@@ -46,7 +45,6 @@ def inference(schema: Schema | None = None, route: RouteOptions | None = None) -
                 reply = await generate_openai(
                     service, call, lease, body, chat=found == "messages", framing=framing
                 )
-        # The adapter has been let go, so a caller who reads slowly holds nothing.
         await (
             call.end_stream() if reply is None else call.reply(await lease.formatters.format_output(reply))
         )

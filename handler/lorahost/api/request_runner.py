@@ -1,15 +1,16 @@
-"""Runs a route's handler: authentication, the queue limit, the deadline, and the reply to whatever fails."""
+"""Runs a route's handler: authentication, admission, the deadline, and the reply to whatever fails."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 
 from lorahost.api.authentication import RouteKind, authenticate
 from lorahost.api.call import Call
 from lorahost.api.error_responses import render
-from lorahost.api.queue_limit import QueueLimit
+from lorahost.api.request_log import log_call
 from lorahost.errors import (
     EngineError,
     HungUp,
@@ -29,47 +30,46 @@ class RequestRunner:
 
     def __init__(self, service: Service) -> None:
         self.service = service
-        self._queue = QueueLimit(service.settings)
         self._closed = False
-        service.metrics.in_flight.set_function(lambda: self._queue.inference_count)
 
     async def handle(self, call: Call, handler: Handler, kind: RouteKind) -> None:
-        started, failure = time.monotonic(), None
+        started = time.monotonic()
+        failure: LorahostError | None = None
         try:
-            await self._run(call, handler, kind)
-        except LorahostError as error:
-            failure = error
-        except Exception:
-            log.exception("A request failed", extra={"fields": {"request_id": call.id}})
-            failure = EngineError(f"lorahost failed on this request. Its log has the cause, under {call.id}.")
-        if failure and not isinstance(failure, HungUp):
-            with suppress(HungUp):
-                await render(call, failure)
-        if kind != "probe":
-            status = 499 if isinstance(failure, HungUp) else call.status
-            self.service.metrics.replies.labels(status).inc()
-            fields: dict[str, object] = {"request_id": call.id, "adapter": call.adapter, "status": status}
-            fields |= {"seconds": round(time.monotonic() - started, 3)}
-            # Only the error's class, as its message may quote the request.
-            fields |= {"error": type(failure).__name__} if failure else {}
-            log.info(call.route, extra={"fields": fields})
+            try:
+                await self._run(call, handler, kind)
+            except LorahostError as error:
+                failure = error
+            except Exception:
+                log.exception("A request failed", extra={"fields": {"request_id": call.id}})
+                failure = EngineError(
+                    f"lorahost failed on this request. Its log has the cause, under {call.id}."
+                )
+            if failure and not isinstance(failure, HungUp):
+                with suppress(HungUp):
+                    await render(call, failure)
+        finally:
+            # Also when the server cancels the call as it ends.
+            if kind != "probe":
+                seconds = time.monotonic() - started
+                log_call(self.service, call, seconds, failure, is_inference=kind == "inference")
 
     async def drain(self, seconds: float) -> None:
         """Takes no more work, and ends with an error whatever is still running after `seconds`."""
         self._closed, deadline = True, time.monotonic() + seconds
-        while self._queue.calls() and time.monotonic() < deadline:
+        while self.service.admission.tickets() and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        for call in self._queue.calls():
-            call.end(ShuttingDown())
+        for ticket in self.service.admission.tickets():
+            ticket.interrupt(ShuttingDown())
 
     async def _run(self, call: Call, handler: Handler, kind: RouteKind) -> None:
         settings = self.service.settings
-        authenticate(call, kind, settings)
+        authenticate(call, kind, self.service)
         if kind != "metrics" and (self._closed or self.service.engine.failure):
             raise ShuttingDown
         call.idle_timeout = settings.predict_timeout if kind == "inference" else None
         try:
-            with self._queue.admit(call, kind):
+            with self._admitted(call, kind):
                 async with asyncio.timeout(call.idle_timeout) as call.deadline:
                     await handler(self.service, call)
         except TimeoutError:
@@ -79,3 +79,13 @@ class RequestRunner:
             ) from None
         finally:
             call.deadline = None
+
+    def _admitted(self, call: Call, kind: RouteKind) -> AbstractContextManager[None]:
+        admission = self.service.admission
+        if kind == "inference":
+            call.count_body_bytes = partial(admission.inference_calls.count_bytes, call.ticket)
+            return admission.inference_call(call.ticket)
+        if kind == "admin":
+            call.count_body_bytes = partial(admission.admin_calls.count_bytes, call.ticket)
+            return admission.admin_call(call.ticket)
+        return nullcontext()

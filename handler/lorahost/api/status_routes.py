@@ -6,7 +6,6 @@ from contextlib import suppress
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from lorahost import __version__
-from lorahost.api.authentication import has_key
 from lorahost.api.call import Call
 from lorahost.service.background_tasks import spawn_background
 from lorahost.service.service import Service
@@ -41,16 +40,18 @@ async def info(service: Service, call: Call) -> None:
 
 async def models(service: Service, call: Call) -> None:
     settings, base = service.settings, service.settings.served_model_name
-    # Other tenants' names are not for everyone who may call the model.
-    listed = service.has_adapters and has_key(call, settings.admin_key)
+    # Adapters' names are not for everyone who may call the model.
+    listed = service.has_adapters and (call.is_admin or call.tenant)
     shared = {
         "object": "model",
         "created": 0,
         "owned_by": "lorahost",
         "max_model_len": service.engine.max_model_len,
     }
-    names = sorted(service.adapters.catalog.records) if listed else []
-    cards = [{"id": name, "parent": None if name == base else base} for name in (base, *names)]
+    names = service.adapters.catalog.names(call.tenant) if listed else []
+    if not call.tenant or call.tenant.base:
+        names.insert(0, base)
+    cards = [{"id": name, "parent": None if name == base else base} for name in names]
     await call.reply({"object": "list", "data": [{**card, **shared} for card in cards]})
 
 

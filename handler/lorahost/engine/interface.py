@@ -1,6 +1,7 @@
 """The engine as `service` and `api` see it. This imports no vLLM; `frontend` implements it."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -29,6 +30,50 @@ class AdapterCounts:
 
     device: int
     host: int
+
+
+class BatchLimits(NamedTuple):
+    """What one step of the engine holds at most."""
+
+    sequences: int
+    tokens: int
+
+
+@dataclass
+class TokenUsage:
+    """Tokens as OpenAI's `usage` counts them: a prompt once for all its choices, cached tokens among it."""
+
+    prompt: int = 0
+    cached: int = 0
+    generated: int = 0
+
+    def __add__(self, other: "TokenUsage") -> "TokenUsage":
+        return TokenUsage(
+            self.prompt + other.prompt, self.cached + other.cached, self.generated + other.generated
+        )
+
+
+class SequenceRequest(NamedTuple):
+    """One choice for one prompt, which is ready for the engine."""
+
+    prompt_tokens: int
+    max_tokens: int
+    is_first_choice: bool
+    # Its order among its tenant's own sequences, the lowest first.
+    priority: int
+    # Guesses how many of the prompt's tokens the engine must compute. Call it once, as the sequence starts.
+    expect_uncached: Callable[[], int]
+
+
+# Is given the number of tokens in each output, and with the first the prompt's tokens that were cached.
+ReportOutput = Callable[[int, int], None]
+
+
+class SequenceGate(Protocol):
+    """Admission, as the sequences of one call meet it."""
+
+    def admit(self, request: SequenceRequest) -> AbstractAsyncContextManager[ReportOutput]:
+        """Waits for the sequence's turn. It is in the engine during the block."""
 
 
 class Token(NamedTuple):
@@ -97,10 +142,8 @@ class EngineSession(Protocol):
         """transformers' tokenizer, which a model.py's input formatter is given."""
 
     @property
-    def prompt_tokens(self) -> int: ...
-
-    @property
-    def generated_tokens(self) -> int: ...
+    def usage(self) -> TokenUsage:
+        """What the engine has been sent and has made so far, whether or not the caller has read it."""
 
     async def encode(self, text: str, keep_last: int | None) -> list[int]:
         """The text's token ids, or only the last `keep_last` of them."""
@@ -127,8 +170,17 @@ class Engine(Protocol):
     def failure(self) -> str | None:
         """Why the engine has died, or None while it lives."""
 
-    def session(self, name: str, adapter: HostAdapterHandle | None) -> EngineSession:
-        """`name` is the model's name in replies. Sessions of different names share no prefix cache."""
+    @property
+    def batch_limits(self) -> BatchLimits: ...
+
+    @property
+    def queued_sequences(self) -> int:
+        """How many sequences it had been sent and found no room for in its last step."""
+
+    def session(
+        self, name: str, adapter: HostAdapterHandle | None, tenant: str, gate: SequenceGate
+    ) -> EngineSession:
+        """`name` is the model's name in replies. No two names and no two tenants share a prefix cache."""
 
     async def load(self, prepared: PreparedAdapter) -> HostAdapterHandle:
         """Reads an adapter into host memory. Raises DamagedFile, or the adapter's refusal."""

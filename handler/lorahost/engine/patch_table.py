@@ -76,8 +76,32 @@ COLLECTOR_PUT = _row(
 )
 NEXT_ENGINE_OUTPUT = _row(
     "server",
-    "Steps that are waiting are worked through without a pause, which stops the event loop",
+    "Admission counts each step's tokens, and waiting steps are worked through without a pause",
     "vllm.v1.engine.core_client:AsyncMPClient.get_output_async",
+)
+ADD_SEQUENCE, ABORT_SEQUENCES = _rows(
+    "server",
+    "Each choice of a request waits at admission, as vLLM's own queue knows no tenants",
+    "vllm.v1.engine.core_client:AsyncMPClient.",
+    "add_request_async",
+    "abort_requests_async",
+)
+CACHE_SALT, PRIORITY = _rows(
+    "server",
+    "Tenants would share a prefix cache, and a caller could go ahead of the others",
+    "vllm.v1.engine:EngineCoreRequest.",
+    "cache_salt",
+    "priority",
+)
+WAITING_COUNT = _row(
+    "server",
+    "The gauge of waiting requests would leave out those at admission",
+    "vllm.v1.metrics.stats:SchedulerStats.num_waiting_reqs",
+)
+SUBMIT_RENDERING = _row(
+    "server",
+    "The renderer's threads are first come, first served, so one tenant's prompts would hold up all",
+    "concurrent.futures:Executor.submit",
 )
 _LARGE_REPLY = "A reply with many log-probs is built in the event loop"
 COMPLETION_REPLY = _row(

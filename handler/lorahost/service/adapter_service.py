@@ -15,6 +15,7 @@ from lorahost.adapters.sources.discovery import allowed_source, find_at, find_in
 from lorahost.engine.interface import Engine
 from lorahost.errors import Forbidden, InvalidRequest, UnknownAdapter, safe_repr
 from lorahost.service.adapter_admin import AdapterAdmin
+from lorahost.service.admission.admission import Admission
 from lorahost.service.cache.loader import CacheLoader, Prepare
 from lorahost.service.cache.tiers import Refetch, TieredCache
 from lorahost.service.metrics import Metrics
@@ -47,6 +48,7 @@ class AdapterService:
     def __init__(
         self,
         engine: Engine,
+        admission: Admission,
         settings: Settings,
         limits: AdapterLimits,
         prepare: Prepare,
@@ -54,12 +56,12 @@ class AdapterService:
         metrics: Metrics,
     ) -> None:
         self._settings, self.limits = settings, limits
-        self.tiers = TieredCache(engine, settings, work, metrics)
-        self.loader = CacheLoader(prepare, limits, self.tiers, work, metrics)
+        self.tiers = TieredCache(engine, admission, settings, work, metrics)
+        self.loader = CacheLoader(prepare, limits, admission, self.tiers, work, metrics)
         self.catalog = Catalog(settings, self.tiers, self.loader, metrics)
         self.admin = AdapterAdmin(settings, self.catalog, self.loader, self.tiers)
         self._on_demand = OnDemandAdapters(
-            settings.adapter_refresh_interval, self.tiers, self.loader, metrics
+            settings.adapter_refresh_interval, admission, self.tiers, self.loader, metrics
         )
 
     async def open(self, at_start: Mapping[str, StartupAdapter]) -> None:

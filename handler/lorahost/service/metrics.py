@@ -36,6 +36,12 @@ class Metrics:
         self.in_flight = Gauge(
             "in_flight", "Requests running or waiting", namespace="lorahost", registry=registry
         )
+        self.tenants_failing = Gauge(
+            "tenants_file_failing", "1 while its last read failed", namespace="lorahost", registry=registry
+        )
+        self.usage_lines = Gauge(
+            "usage_lines", "Usage lines that are not stored", ["state"], namespace="lorahost", registry=registry
+        )
         self.registry_age = Gauge(
             "registry_age_seconds",
             "Since the registry last answered",

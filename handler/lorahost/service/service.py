@@ -1,63 +1,79 @@
 """The service that the HTTP server and the DJL entry point both call."""
 
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
 
+from lorahost.adapter_features import Feature
 from lorahost.adapters.sources.discovery import base_names
-from lorahost.engine.interface import Engine, EngineSession
-from lorahost.errors import BadRequest, InvalidRequest, Overloaded, safe_repr
+from lorahost.current_tenant import current_tenant
+from lorahost.engine.interface import Engine, EngineSession, TokenUsage
+from lorahost.errors import BadRequest, Forbidden, InvalidRequest, UnknownAdapter, safe_repr
 from lorahost.service.adapter_service import AdapterRef, AdapterService
-from lorahost.service.cache.tiers import LoadedAdapter, TieredCache
+from lorahost.service.admission.admission import Admission
+from lorahost.service.admission.call_gate import CallGate
+from lorahost.service.admission.slots import SlotNeed
+from lorahost.service.admission.ticket import Ticket
+from lorahost.service.cache.tiers import LoadedAdapter
 from lorahost.service.formatters import Formatters
-from lorahost.service.metrics import Metrics
+from lorahost.service.metrics import BASE, Metrics
 from lorahost.settings import Settings
+from lorahost.tenants.directory import TenantDirectory
+from lorahost.tenants.tenant import Tenant
+from lorahost.usage.log import UsageLog
 
 _TURN_ON = "Set option.enable_lora=true and restart."
+# With a file of tenants, the one that calls with the operator's key belong to.
+_OPERATOR = Tenant("(operator)")
 
 
 @dataclass
+class AdapterUse:
+    """What one call has used of one adapter, or of the base."""
+
+    version: str | None = None
+    tokens: TokenUsage = field(default_factory=TokenUsage)
+
+
+# By the adapter's name. None is the base.
+Uses = dict[str | None, AdapterUse]
+
+
+@dataclass(frozen=True)
 class Lease:
     """One version of one adapter, or the base, held for one call."""
 
     session: EngineSession
     formatters: Formatters
-    _holds: AsyncExitStack
-    _adapter: tuple[TieredCache, LoadedAdapter] | None = None
+    # Call its `expect` once, before generating and after checking the request.
+    gate: CallGate
+    _adapter: LoadedAdapter | None = None
 
     @property
     def version(self) -> str | None:
-        return self._adapter[1].handle.prepared.digest if self._adapter else None
+        return self._adapter.handle.prepared.digest if self._adapter else None
 
     @property
     def has_own_formatters(self) -> bool:
-        return self._adapter is not None and self._adapter[1].formatters != Formatters()
-
-    async def take_slot(self) -> None:
-        """Waits for a device slot. Call it once, before generating and after checking the request."""
-        if self._adapter:
-            tiers, loaded = self._adapter
-            await self._holds.enter_async_context(tiers.on_device(loaded))
-        self._holds.push_async_callback(self.session.close)
+        return self._adapter is not None and self._adapter.formatters != Formatters()
 
 
+@dataclass
 class Service:
     """The model and its adapters, as every route uses them."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        engine: Engine,
-        adapters: AdapterService | None,
-        formatters: Formatters,
-        metrics: Metrics,
-    ) -> None:
-        self.settings, self.engine, self.metrics = settings, engine, metrics
-        self.base_names = base_names(settings)
-        self._adapters, self._formatters = adapters, formatters
-        self._requests: Counter[str] = Counter()
+    settings: Settings
+    engine: Engine
+    admission: Admission
+    _adapters: AdapterService | None
+    _formatters: Formatters
+    metrics: Metrics
+    tenants: TenantDirectory | None = None
+    usage_log: UsageLog | None = None
+
+    def __post_init__(self) -> None:
+        self.base_names = base_names(self.settings)
 
     @property
     def has_adapters(self) -> bool:
@@ -69,35 +85,53 @@ class Service:
             raise BadRequest(f"Adapters are off on this server. {_TURN_ON}")
         return self._adapters
 
+    def tenant_of(self, keyed: Tenant | None, adapter: str | None) -> Tenant:
+        """Whose share and bill a call is on: its key's tenant, or without a file of tenants its adapter."""
+        return keyed or (_OPERATOR if self.tenants else Tenant(adapter or BASE))
+
     @asynccontextmanager
-    async def lease(self, ref: AdapterRef | None, *, counted: bool = True) -> AsyncIterator[Lease]:
-        """Holds the adapter's version in host memory during the block, which metrics count if `counted`."""
+    async def lease(
+        self, ref: AdapterRef | None, ticket: Ticket, uses: Uses, *, runs: bool = True
+    ) -> AsyncIterator[Lease]:
+        """Holds the adapter's version for the block, and then adds what was used to `uses`.
+
+        A lease that only lends the base's tokenizer and formatters to a list of adapters never `runs`.
+        """
         started, ok = time.monotonic(), False
-        name = ref.name if ref and ref.name not in self.base_names else None
-        session = self.engine.session(self.settings.served_model_name, None)
+        ref = ref if ref and ref.name not in self.base_names else None
+        name = ref.name[:256] if ref else None
+        tenant = self.tenant_of(ticket.tenant, name)
+        current_tenant.set(tenant.name)
+        gate = CallGate(self.admission, ticket, tenant, self.metrics.load_seconds.labels("device").observe)
+        session = self.engine.session(self.settings.served_model_name, None, tenant.name, gate)
+        if not runs:
+            yield Lease(session, self._formatters, gate)
+            return
+        use = uses.setdefault(name, AdapterUse())
+        self._check_access(ticket.tenant, ref)
+        self.admission.enter(ticket, tenant)
         async with AsyncExitStack() as holds:
-            if ref and name:
-                if not self._adapters:
-                    raise InvalidRequest(
-                        f"{safe_repr(name)} is not this server's model, and adapters are off. {_TURN_ON}"
-                    )
-                holds.enter_context(self._adapter_queue_limit(name))
-                version, refetch = await self._adapters.resolve(ref)
+            holds.push_async_callback(gate.close)
+            if ref:
+                holds.enter_context(self.admission.adapter_call(ref.name))
+                # A tenant's name for an adapter is never taken for a path or a bucket.
+                version, refetch = await self.adapters.resolve(AdapterRef(ref.name) if ticket.tenant else ref)
             try:
-                lease = Lease(session, self._formatters, holds)
-                if name:
-                    tiers = self.adapters.tiers
-                    loaded = await holds.enter_async_context(tiers.in_host(version.digest, refetch))
-                    session = self.engine.session(name, loaded.handle)
-                    lease = Lease(session, loaded.formatters.over(self._formatters), holds, (tiers, loaded))
+                lease = Lease(session, self._formatters, gate)
+                if ref:
+                    use.version, in_host = version.digest, self.adapters.tiers.in_host(version.digest, refetch)
+                    loaded = await gate.adapter_holds.enter_async_context(in_host)
+                    features = loaded.handle.prepared.summary.features
+                    gate.need = SlotNeed(version.digest, Feature.VOCABULARY in features)
+                    session = self.engine.session(ref.name, loaded.handle, tenant.name, gate)
+                    lease = Lease(session, loaded.formatters.over(self._formatters), gate, loaded)
+                holds.push_async_callback(session.close)
                 yield lease
                 ok = True
             finally:
-                if counted:
-                    seconds = time.monotonic() - started
-                    self.metrics.finished(
-                        name, seconds, session.prompt_tokens, session.generated_tokens, ok=ok
-                    )
+                tokens, seconds = session.usage, time.monotonic() - started
+                use.tokens += tokens
+                self.metrics.finished(name, seconds, tokens.prompt, tokens.generated, ok=ok)
 
     async def measure_tiers(self) -> None:
         if self._adapters and not self.engine.failure:
@@ -106,18 +140,13 @@ class Service:
                 self.metrics.held.labels(tier).set(count)
             self.metrics.disk_bytes.set(disk.size)
 
-    @contextmanager
-    def _adapter_queue_limit(self, name: str) -> Iterator[None]:
-        limit = self.settings.max_requests_per_adapter
-        if limit and self._requests[name] >= limit:
-            raise Overloaded(
-                f"{safe_repr(name)} has {limit} requests running or waiting, which is "
-                "option.max_requests_per_adapter. Try again shortly."
+    def _check_access(self, tenant: Tenant | None, ref: AdapterRef | None) -> None:
+        if ref and not self._adapters:
+            raise InvalidRequest(
+                f"{safe_repr(ref.name)} is not this server's model, and adapters are off. {_TURN_ON}"
             )
-        self._requests[name] += 1
-        try:
-            yield
-        finally:
-            self._requests[name] -= 1
-            if not self._requests[name]:
-                del self._requests[name]
+        # Before any look-up, so that neither the answer nor its time says whether the adapter exists.
+        if tenant and ref and not tenant.owns(ref.name):
+            raise UnknownAdapter(ref.name)
+        if tenant and not ref and not tenant.base:
+            raise Forbidden("This key may not call the base model. Name one of your adapters.")

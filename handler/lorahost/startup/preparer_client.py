@@ -11,14 +11,11 @@ from lorahost.errors import AdapterRefused
 from lorahost.preparer.process import PrepareJob, PreparerConfig, StartupResult, set_up_preparer
 from lorahost.processes.fork_server import ForkServer, receive
 
-_AT_ONCE = 4
-
 
 class PreparerClient:
-    """The server's handle on the preparer, which it starts and then gives a few adapters at a time."""
+    """The server's handle on the preparer, which it starts and then gives adapters to prepare."""
 
     def __init__(self, config: PreparerConfig, *, fork: bool) -> None:
-        self._running = asyncio.Semaphore(_AT_ONCE)
         # A preparer that replaces a killed one has no start-up work left.
         on_restart = replace(config, adapters={}, is_staged=True)
         self._fork_server = ForkServer("reads adapters", partial(set_up_preparer, on_restart))
@@ -29,18 +26,17 @@ class PreparerClient:
         return self._fork_server.wait_until_ready()
 
     async def prepare(self, src: str, label: str, scratch: Path) -> Preparation:
-        async with self._running:
-            with await asyncio.to_thread(self._fork_server.new_child) as child:
-                try:
-                    child.send(PrepareJob(src, label, scratch))
-                    await _until_readable(child)
-                    preparation: Preparation = await asyncio.to_thread(receive, child)
-                except (EOFError, OSError):
-                    await asyncio.to_thread(self._fork_server.check)
-                    raise AdapterRefused(
-                        f"{label} could not be read: memory ran out, or option.model_loading_timeout passed. "
-                        "Try it with `lorahost check`."
-                    ) from None
+        with await asyncio.to_thread(self._fork_server.new_child) as child:
+            try:
+                child.send(PrepareJob(src, label, scratch))
+                await _until_readable(child)
+                preparation: Preparation = await asyncio.to_thread(receive, child)
+            except (EOFError, OSError):
+                await asyncio.to_thread(self._fork_server.check)
+                raise AdapterRefused(
+                    f"{label} could not be read: memory ran out, or option.model_loading_timeout passed. "
+                    "Try it with `lorahost check`."
+                ) from None
         return preparation
 
     def close(self) -> None:

@@ -52,19 +52,18 @@ async def generate_text(
     params = parameters.generation_params(settings, tgi=route.tgi, streamed=framing is not None)
 
     async def begin(own: Lease, texts: list[str]) -> list[list[Completion]]:
+        own.gate.expect(len(texts) * len(params))
         prompts = [await own.session.encode(text, parameters.truncate) for text in texts]
-        begun = [
+        return [
             [_completion(own, *pair, one) for one in params] for pair in zip(texts, prompts, strict=True)
         ]
-        await own.take_slot()
-        return begun
 
     async def complete(completions: list[Completion]) -> Json:
         await _together(_collect(completion) for completion in completions)
         return builder.whole(completions)
 
     async def with_own_adapter(text: str, ref: AdapterRef | None) -> tuple[Json, str]:
-        async with service.lease(ref) as own:
+        async with service.lease(ref, call.ticket, call.uses) as own:
             if ref and own.has_own_formatters:
                 raise InvalidRequest(
                     f"{safe_repr(ref.name)} has formatters of its own, which work on a whole request and its "

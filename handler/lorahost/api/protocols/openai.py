@@ -27,7 +27,7 @@ async def generate_openai(
         raise InvalidRequest(
             f"A request may ask for option.max_choices={service.settings.max_choices} completions at most."
         )
-    await lease.take_slot()
+    lease.gate.expect(request.choices, in_rounds=bool(body.get("use_beam_search")))
     reply = await request.respond()
     if isinstance(reply, dict):
         return reply

@@ -17,13 +17,16 @@ from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.checkpoint.layout import Layout
 from lorahost.engine import messages, patch_table
 from lorahost.engine.frontend.adapter_tokenizer import adapter_frontend
+from lorahost.engine.frontend.fair_rendering import render_in_turns
 from lorahost.engine.frontend.first_request import answer_first_request
 from lorahost.engine.frontend.output_queue import yield_between_steps
+from lorahost.engine.frontend.request_submitter import Caller
+from lorahost.engine.frontend.sequence_feeder import SequenceFeeder
 from lorahost.engine.frontend.session import VllmSession
 from lorahost.engine.frontend.template_sandbox import TemplateSandbox
 from lorahost.engine.frontend.text_frontend import TextFrontend, base_frontend
 from lorahost.engine.frontend.vllm_errors import engine_errors
-from lorahost.engine.interface import AdapterCounts, DamagedFile, HostAdapterHandle
+from lorahost.engine.interface import AdapterCounts, BatchLimits, DamagedFile, HostAdapterHandle, SequenceGate
 from lorahost.engine.worker_env import WorkerEnv
 from lorahost.errors import ChildFailed, EngineError, LorahostError, NoRoom
 from lorahost.settings import Settings
@@ -58,11 +61,16 @@ class VllmEngine:
             if isinstance(logger, PrometheusStatLogger):
                 patch_table.LORA_INFO_GAUGE.apply_to(logger, None)
         self.max_model_len = config.model_config.max_model_len
+        batch, copies = config.scheduler_config, config.parallel_config.data_parallel_size
+        # Each stage of a pipeline works on a step of its own.
+        steps = copies * config.parallel_config.pipeline_parallel_size
+        self.batch_limits = BatchLimits(copies * batch.max_num_seqs, steps * batch.max_num_batched_tokens)
         self.dtype = str(config.model_config.dtype).removeprefix("torch.")
 
     async def open(self) -> None:
         """Starts reading the engine's outputs, and tries it. Call it once, in the loop that will use it."""
         yield_between_steps(self._llm.engine_core)
+        self._feeder = SequenceFeeder(self._llm)
         self._llm._run_output_handler()
         await self._llm.get_supported_tasks()
         if set(await self._ask_workers(messages.GetVersion())) != {__version__}:
@@ -74,6 +82,7 @@ class VllmEngine:
             raise EngineError(
                 f"The model loaded, but cannot answer on this device in {self.dtype}: {self.failure or error}"
             ) from None
+        render_in_turns(self._llm)
 
     def close(self) -> None:
         # vLLM kills the workers one by one, and fails on one that has ended meanwhile. The workers that
@@ -89,9 +98,15 @@ class VllmEngine:
     def failure(self) -> str | None:
         return (self._recorded_failure() or "its process ended") if self._llm.errored else None
 
-    def session(self, name: str, adapter: HostAdapterHandle | None) -> VllmSession:
+    @property
+    def queued_sequences(self) -> int:
+        return self._feeder.queued
+
+    def session(
+        self, name: str, adapter: HostAdapterHandle | None, tenant: str, gate: SequenceGate
+    ) -> VllmSession:
         own = self._own_frontends.get(adapter.lora_id) if adapter else None
-        return VllmSession(name, own or self._base_frontend, adapter)
+        return VllmSession(name, own or self._base_frontend, adapter, Caller(self._feeder, tenant, gate))
 
     async def describe_layers(self, layout: Layout) -> tuple[dict[str, str], Counter[str]]:
         """What adapters cannot change and why, and the bytes of each kind of slot on the fullest rank."""

@@ -11,7 +11,7 @@ from lorahost.engine.frontend.detokenizer import Detokenizer, StopSequences
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
 from lorahost.engine.frontend.text_frontend import TextFrontend
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, validation_errors
-from lorahost.engine.interface import FinishReason, GenerationParams, Step, Token
+from lorahost.engine.interface import FinishReason, GenerationParams, Step, Token, TokenUsage
 from lorahost.errors import GenerationFailed, InvalidRequest
 
 # JSON has no minus infinity. vLLM's OpenAI layer writes the same.
@@ -35,7 +35,9 @@ class VllmGeneration:
         self._stops = StopSequences(params.stop, keep=params.keep_stop)
 
     async def steps(self) -> AsyncGenerator[Step, None]:
-        async with aclosing(self._submitter.generate(tokens_input(self.prompt), self._sampling())) as outputs:
+        usage, count = TokenUsage(), 0
+        generating = self._submitter.generate(tokens_input(self.prompt), self._sampling(), usage=usage)
+        async with aclosing(generating) as outputs:
             async for output in outputs:
                 if output.prompt_logprobs:
                     self.prefill = self._prefill(output.prompt_logprobs)
@@ -45,9 +47,14 @@ class VllmGeneration:
                 for index, token in enumerate(choice.token_ids):
                     reason = choice.finish_reason if index == len(choice.token_ids) - 1 else None
                     step = self._step(token, choice.logprobs[index] if choice.logprobs else {}, reason)
-                    yield step
+                    count += 1
                     if step.finish:
+                        # The engine may have gone on past a stop sequence, which is not the caller's to pay.
+                        await outputs.aclose()
+                        usage.generated = count
+                        yield step
                         return
+                    yield step
 
     def _sampling(self) -> SamplingParams:
         params, limit = self._params, self._frontend.llm.model_config.max_model_len

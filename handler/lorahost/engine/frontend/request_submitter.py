@@ -4,7 +4,7 @@ import math
 import uuid
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from vllm.inputs import EngineInput
 from vllm.lora.request import LoRARequest
@@ -15,7 +15,9 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.stats import RequestStateStats
 
 from lorahost.engine.frontend.output_queue import OutputQueue
+from lorahost.engine.frontend.sequence_feeder import SequenceFeeder, Submission
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
+from lorahost.engine.interface import SequenceGate, TokenUsage
 from lorahost.errors import GenerationFailed, InvalidRequest, LorahostError
 
 
@@ -29,22 +31,31 @@ class RequestLimits:
     has_base_vocabulary: bool
 
 
+class Caller(NamedTuple):
+    """Whose requests they are, and their way through admission. Start-up's own request has none."""
+
+    feeder: SequenceFeeder
+    tenant: str
+    gate: SequenceGate
+
+
 class RequestSubmitter:
     """The sender of one call's requests, which adds that call's adapter and checks what comes back.
 
     vLLM's OpenAI layer takes it for an engine client, so it has the members of one that the layer uses.
     """
 
-    def __init__(self, llm: AsyncLLM, lora: LoRARequest | None, limits: RequestLimits) -> None:
-        self.prompt_tokens = self.generated_tokens = 0
+    def __init__(self, llm: AsyncLLM, lora: LoRARequest | None, limits: RequestLimits, caller: Caller | None = None) -> None:
+        # One for each request.
+        self.usages: list[TokenUsage] = []
         # Kept because the OpenAI layer swallows the exception that fails a stream.
         self.failure: LorahostError | None = None
-        self._llm, self._lora, self._limits = llm, lora, limits
+        self._llm, self._lora, self._limits, self._caller = llm, lora, limits, caller
         self._running: set[str] = set()
         self._closed = False
 
     async def generate(
-        self, prompt: EngineInput, sampling: SamplingParams, _request_id: str = "", **options: Any
+        self, prompt: EngineInput, sampling: SamplingParams, _request_id: str = "", usage: TokenUsage | None = None, **options: Any
     ) -> AsyncGenerator[RequestOutput, None]:
         """As `AsyncLLM.generate`, but under an id of our own, as a caller's could be another's."""
         request_id, token_ids = uuid.uuid4().hex, cast(list[int], prompt.get("prompt_token_ids", []))
@@ -52,15 +63,16 @@ class RequestSubmitter:
         try:
             self._check(token_ids, sampling)
             self._running.add(request_id)
+            self.usages.append(usage := usage or TokenUsage())
+            if caller := self._caller:
+                caller.feeder.expect(request_id, Submission(caller.tenant, caller.gate, usage))
             with validation_errors():
                 collector = await self._llm.add_request(request_id, prompt, sampling, **options)
             outputs, statistics = OutputQueue(collector), self._statistics(request_id)
-            self.prompt_tokens += len(token_ids)
             with engine_errors():
                 while request_id in self._running:
                     output = await outputs.next()
                     _check_output(output, statistics)
-                    self.generated_tokens += sum(len(choice.token_ids) for choice in output.outputs)
                     if output.finished:
                         self._running.discard(request_id)
                     yield output
@@ -97,8 +109,12 @@ class RequestSubmitter:
     async def _abort(self, request_ids: set[str]) -> None:
         running = request_ids & self._running
         self._running = self._running - running
-        if running and not self.errored:
-            await self._llm.abort(running)
+        try:
+            if running and not self.errored:
+                await self._llm.abort(running)
+        finally:
+            if self._caller:
+                self._caller.feeder.forget(request_ids)
 
     def _check(self, prompt: list[int], sampling: SamplingParams) -> None:
         limits, ids = self._limits, list(prompt)

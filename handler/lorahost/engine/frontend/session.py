@@ -6,38 +6,34 @@ from vllm.tokenizers import TokenizerLike
 
 from lorahost.engine.frontend.generation import VllmGeneration
 from lorahost.engine.frontend.openai_layer import VllmOpenAIRequest, parse_request
-from lorahost.engine.frontend.request_submitter import RequestLimits, RequestSubmitter
+from lorahost.engine.frontend.request_submitter import Caller, RequestLimits, RequestSubmitter
 from lorahost.engine.frontend.text_frontend import TextFrontend
 from lorahost.engine.frontend.vllm_errors import validation_errors
-from lorahost.engine.interface import GenerationParams, HostAdapterHandle
+from lorahost.engine.interface import GenerationParams, HostAdapterHandle, TokenUsage
 from lorahost.text import Json
 
 
 class VllmSession:
     """The base model or one adapter, with the tokenizer that goes with it, for the length of one call."""
 
-    def __init__(self, name: str, frontend: TextFrontend, adapter: HostAdapterHandle | None) -> None:
+    def __init__(self, name: str, frontend: TextFrontend, adapter: HostAdapterHandle | None, caller: Caller) -> None:
         self._name, self._frontend = name, frontend
         lora, vocab_size = None, frontend.base_vocab_size
         if adapter:
             prepared, vocab_size = adapter.prepared, adapter.prepared.summary.vocab_size
-            # This name keys vLLM's prefix cache, so no two versions or tenants share an entry.
+            # This name keys vLLM's prefix cache, so no two versions or names share an entry.
             lora = LoRARequest(f"{name}@{prepared.digest}", adapter.lora_id, str(prepared.path))
         has_base_vocabulary = vocab_size == frontend.base_vocab_size and not frontend.has_own_tokenizer
         limits = RequestLimits(frontend.max_input_tokens, vocab_size, has_base_vocabulary)
-        self._submitter = RequestSubmitter(frontend.llm, lora, limits)
+        self._submitter = RequestSubmitter(frontend.llm, lora, limits, caller)
 
     @property
     def tokenizer(self) -> TokenizerLike | None:
         return self._frontend.llm.renderer.tokenizer
 
     @property
-    def prompt_tokens(self) -> int:
-        return self._submitter.prompt_tokens
-
-    @property
-    def generated_tokens(self) -> int:
-        return self._submitter.generated_tokens
+    def usage(self) -> TokenUsage:
+        return sum(self._submitter.usages, TokenUsage())
 
     async def encode(self, text: str, keep_last: int | None) -> list[int]:
         llm = self._frontend.llm

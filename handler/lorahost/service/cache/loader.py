@@ -11,6 +11,7 @@ from pathlib import Path
 from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import Preparation, PreparedAdapter
 from lorahost.errors import AdapterRefused, StorageError, about_adapter
+from lorahost.service.admission.admission import Admission
 from lorahost.service.cache.tiers import TieredCache
 from lorahost.service.metrics import Metrics
 from lorahost.storage.interfaces import disk_errors
@@ -25,10 +26,10 @@ class CacheLoader:
     """The one way into the disk cache, from an adapter's source or from the registry."""
 
     def __init__(
-        self, prepare: Prepare, limits: AdapterLimits, tiers: TieredCache, work: Path, metrics: Metrics
+        self, prepare: Prepare, limits: AdapterLimits, admission: Admission, tiers: TieredCache, work: Path, metrics: Metrics
     ) -> None:
         self._prepare, self._limits, self._tiers = prepare, limits, tiers
-        self._work, self._metrics = work, metrics
+        self._admission, self._work, self._metrics = admission, work, metrics
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
@@ -44,7 +45,8 @@ class CacheLoader:
         """Prepares an adapter into the disk cache. After the block it stays only if a name claims it."""
         async with self.scratch() as folder:
             with self._metrics.load_seconds.labels("disk").time():
-                preparation = await self._prepare(src, label, folder)
+                async with self._admission.preparations.hold():
+                    preparation = await self._prepare(src, label, folder)
             for warning in preparation.warnings:
                 log.warning("%s: %s", label, warning)
             with self._tiers.using(preparation.prepared.digest):
@@ -65,7 +67,8 @@ class CacheLoader:
         """Downloads a prepared adapter into the disk cache. Call it inside `using` its digest."""
         async with self.scratch() as folder:
             with self._metrics.load_seconds.labels("disk").time():
-                prepared = await asyncio.to_thread(download, folder / "prepared.safetensors")
+                async with self._admission.downloads.hold():
+                    prepared = await asyncio.to_thread(download, folder / "prepared.safetensors")
             await self.admit(prepared, label)
 
     async def admit(self, prepared: PreparedAdapter, label: str) -> None:

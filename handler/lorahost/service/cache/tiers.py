@@ -1,9 +1,9 @@
-"""Moves adapters between the disk cache, host memory and device slots. Everything here goes by digest."""
+"""Moves adapters, by digest, between the disk and host memory. The engine fills a slot when a step needs it."""
 
 import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from lorahost.adapter_features import Feature
 from lorahost.adapters.prepared import CODE_FILE, PreparedAdapter
 from lorahost.engine.interface import DamagedFile, Engine, HostAdapterHandle
 from lorahost.errors import AdapterRefused, StorageUnavailable
-from lorahost.service.adapter_gate import AdapterGate
+from lorahost.service.admission.admission import Admission
 from lorahost.service.background_tasks import SingleFlight, spawn_background
 from lorahost.service.cache.disk import DiskCache, EvictionCost
 from lorahost.service.formatters import Formatters, load_formatters
@@ -41,12 +41,11 @@ class Claim:
 class TieredCache:
     """The cache of adapters over three tiers. It keeps a digest while a name claims it or a call uses it."""
 
-    def __init__(self, engine: Engine, settings: Settings, work: Path, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, admission: Admission, settings: Settings, work: Path, metrics: Metrics) -> None:
         self._engine, self._metrics = engine, metrics
         self._host_slots, self._vocabulary_slots = settings.host_slots, settings.max_vocabulary_adapters
         self.disk = DiskCache(work / "adapters", settings.adapter_cache_size)
-        self._host_gate, self._slot_gate = AdapterGate(settings.host_slots), AdapterGate(settings.max_loras)
-        self._vocabulary_gate = AdapterGate(settings.max_vocabulary_adapters)
+        self._host_gate, self._scheduler = admission.host, admission.scheduler
         # Least recently used first.
         self._host: OrderedDict[str, asyncio.Task[LoadedAdapter]] = OrderedDict()
         self._claims: dict[str, list[Claim]] = {}
@@ -75,7 +74,7 @@ class TieredCache:
         if list(digests) != list(self._pinned):
             self._pinned = digests
             self._host_gate.pin(digests)
-            self._slot_gate.pin(digests)
+            self._scheduler.pin(ordinary=digests)
             spawn_background(self._send_pins())
 
     def pinned_with_vocabulary(self) -> list[str]:
@@ -126,17 +125,6 @@ class TieredCache:
                     self._host[digest] = spawn_background(self._load(digest, refetch))
                 self._host.move_to_end(digest)
                 yield await asyncio.shield(self._host[digest])
-
-    @asynccontextmanager
-    async def on_device(self, loaded: LoadedAdapter) -> AsyncIterator[None]:
-        """Holds a slot, which the engine fills in the step that first needs it."""
-        prepared = loaded.handle.prepared
-        async with AsyncExitStack() as gates:
-            with self._metrics.load_seconds.labels("device").time():
-                if Feature.VOCABULARY in prepared.summary.features:
-                    await gates.enter_async_context(self._vocabulary_gate.hold(prepared.digest))
-                await gates.enter_async_context(self._slot_gate.hold(prepared.digest))
-            yield
 
     async def _load(self, digest: str, refetch: Refetch) -> LoadedAdapter:
         handle = loaded = None
@@ -190,7 +178,7 @@ class TieredCache:
         """Tells the engine which loaded adapters are pinned."""
         # As with ordinary slots, one vocabulary slot stays free, or other adapters would wait for ever.
         with_vocabulary = self.pinned_with_vocabulary()[: self._vocabulary_slots - 1]
-        self._vocabulary_gate.pin(with_vocabulary)
+        self._scheduler.pin(vocabulary=with_vocabulary)
         loaded = self._handles()
         await self._engine.pin(
             [loaded[digest] for digest in self._pinned if digest in loaded],

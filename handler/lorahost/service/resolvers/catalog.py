@@ -16,6 +16,7 @@ from lorahost.service.cache.loader import CacheLoader
 from lorahost.service.cache.tiers import Claim, TieredCache
 from lorahost.service.metrics import Metrics
 from lorahost.settings import Settings
+from lorahost.tenants.tenant import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,10 @@ class Catalog:
             reading = self._reading.join("index", self._refresh_or_warn)
             await asyncio.wait([reading], timeout=_MAX_WAIT_SECONDS)
         return self.records.get(name)
+
+    def names(self, tenant: Tenant | None) -> list[str]:
+        """The names in order: all of them, or those that a tenant may know of."""
+        return sorted(filter(tenant.owns, self.records) if tenant else self.records)
 
     async def latest(self, name: str) -> Record | None:
         """A name's record as the registry has it now, for a call that is about to change it."""

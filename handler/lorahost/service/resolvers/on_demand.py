@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from lorahost.adapters.records import Version
 from lorahost.adapters.sources.discovery import AdapterListing
 from lorahost.errors import AdapterRefused, StorageError, StorageUnavailable, safe_repr
+from lorahost.service.admission.admission import STORE_LOOKUPS, Admission
 from lorahost.service.background_tasks import SingleFlight
 from lorahost.service.cache.disk import EvictionCost
 from lorahost.service.cache.loader import CacheLoader
@@ -40,14 +41,14 @@ class _Seen:
 class OnDemandAdapters:
     """A resolver of unregistered names, which loads each on first use and looks again after `interval`."""
 
-    def __init__(self, interval: float, tiers: TieredCache, loader: CacheLoader, metrics: Metrics) -> None:
+    def __init__(self, interval: float, admission: Admission, tiers: TieredCache, loader: CacheLoader, metrics: Metrics) -> None:
         self._interval, self._tiers, self._loader, self._metrics = interval, tiers, loader, metrics
         self._loaded: dict[str, _Seen] = {}
         self._failed: OrderedDict[str, _Seen] = OrderedDict()
         self._looking: SingleFlight[AdapterListing | None] = SingleFlight()
         self._loading: SingleFlight[None] = SingleFlight()
         # Their own threads, so that a stalled store holds up nothing else.
-        self._threads = ThreadPoolExecutor(16, "store")
+        self._threads, self._turns = ThreadPoolExecutor(STORE_LOOKUPS, "store"), admission.lookups
 
     async def version(self, name: str, find: Find) -> Version | None:
         seen = self._seen(name)
@@ -67,7 +68,8 @@ class OnDemandAdapters:
 
     async def _revalidate(self, name: str, find: Find, seen: _Seen | None) -> None:
         async def look() -> AdapterListing | None:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, find)
+            async with self._turns.hold():
+                return await asyncio.get_running_loop().run_in_executor(self._threads, find)
 
         async def look_and_load() -> None:
             started = time.monotonic()

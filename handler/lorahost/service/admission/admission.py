@@ -1,0 +1,85 @@
+"""The one step that stands before the engine. A call meets its parts in this order:
+
+1. `open_calls` counts it and its bytes.
+2. `queue` and `token_quota` count it against its tenant, and refuse it or a heavier tenant's call.
+3. A cold adapter waits its tenant's turn to be looked up, prepared or downloaded, and at `host_gate`.
+4. Each sequence waits in `scheduler` for its tenant's turn, room in the batch and one of the `slots`.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lorahost.engine.interface import Engine
+from lorahost.errors import Overloaded, safe_repr
+from lorahost.fair_semaphore import FairSemaphore
+from lorahost.service.admission.host_gate import HostGate
+from lorahost.service.admission.open_calls import AdminCalls, InferenceCalls
+from lorahost.service.admission.queue import Queue
+from lorahost.service.admission.scheduler import Scheduler
+from lorahost.service.admission.slots import Slots
+from lorahost.service.admission.ticket import Ticket
+from lorahost.service.admission.token_quota import TokenQuotas
+from lorahost.settings import Settings
+from lorahost.tenants.tenant import Tenant
+
+STORE_LOOKUPS, _PREPARATIONS = 16, 4
+
+
+class Admission:
+    """Every limit that calls share."""
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        self.inference_calls, self.admin_calls = InferenceCalls(settings), AdminCalls(settings)
+        self.queue, self.quotas = Queue(settings.job_queue_size), TokenQuotas()
+        self.lookups, self.preparations = FairSemaphore(STORE_LOOKUPS), FairSemaphore(_PREPARATIONS)
+        # Fewer than the event loop has threads, so that downloads never take them all.
+        self.downloads = FairSemaphore(min(16, (os.cpu_count() or 1) + 2))
+        # One tenant can fill every slot with this many, and leaves the rest of host memory to others.
+        self.host = HostGate(settings.host_slots, max(settings.max_loras, settings.host_slots // 2))
+        self.scheduler = Scheduler(engine, Slots(settings.max_loras, settings.max_vocabulary_adapters))
+        self._per_adapter = settings.max_requests_per_adapter
+        self._adapter_calls: Counter[str] = Counter()
+
+    def tickets(self) -> list[Ticket]:
+        return [*self.inference_calls.tickets, *self.admin_calls.tickets]
+
+    @contextmanager
+    def inference_call(self, ticket: Ticket) -> Iterator[None]:
+        """Counts the call during the block. One with a tenant's key is judged before its body is read."""
+        self.inference_calls.make_room()
+        try:
+            with self.inference_calls.counting(ticket):
+                if ticket.tenant:
+                    self.enter(ticket, ticket.tenant)
+                yield
+        finally:
+            self.queue.leave(ticket)
+
+    @contextmanager
+    def admin_call(self, ticket: Ticket) -> Iterator[None]:
+        self.admin_calls.check(ticket)
+        with self.admin_calls.counting(ticket):
+            yield
+
+    def enter(self, ticket: Ticket, tenant: Tenant) -> None:
+        """Counts a call against a tenant, at first and again once its sequences are known. May refuse it."""
+        if not ticket.has_started and (refusal := self.quotas.refusal(tenant)):
+            raise refusal
+        self.queue.enter(ticket, tenant)
+
+    @contextmanager
+    def adapter_call(self, name: str) -> Iterator[None]:
+        if self._per_adapter and self._adapter_calls[name] >= self._per_adapter:
+            raise Overloaded(
+                f"{safe_repr(name)} has {self._per_adapter} requests running or waiting, which is "
+                "option.max_requests_per_adapter. Try again shortly."
+            )
+        self._adapter_calls[name] += 1
+        try:
+            yield
+        finally:
+            self._adapter_calls[name] -= 1
+            if not self._adapter_calls[name]:
+                del self._adapter_calls[name]
