@@ -1,0 +1,1 @@
+"""Who the callers are: tenants, their keys, and the file that lists them."""
