@@ -20,6 +20,7 @@ from lorahost.processes.imports import gc_paused, hide_broken_packages
 from lorahost.settings import Settings
 from lorahost.startup.adapter_limits import adapter_limits, adapters_to_start_with
 from lorahost.startup.working_folder import working_folder
+from lorahost.tenants.directory import read_tenants
 
 
 @dataclass
@@ -42,9 +43,10 @@ def check(
     """Judges the model, then its start-up adapters, then `adapters` as if registered while it serves."""
     set_user_variables(settings)
     hide_broken_packages()
+    tenants = _describe_tenants(settings)
     model = check_folder(settings, deep=deep, checked=checked)
     at_start = adapters_to_start_with(settings, model)
-    verdicts = [Verdict(model.source.label, _describe(settings, model, deep=deep))]
+    verdicts = [Verdict(model.source.label, _describe(settings, model, deep=deep) + tenants)]
     if adapters and settings.enable_lora is False:
         return verdicts + [
             Verdict(src, refusal="option.enable_lora=false. Remove that line.") for src in adapters
@@ -87,6 +89,14 @@ def _describe(settings: Settings, model: ModelFiles, *, deep: bool) -> list[tupl
     if manifest and not manifest.portable:
         rows.append(("Warning", f"The chunks serve only on a {manifest.made_on} device."))
     return rows
+
+
+def _describe_tenants(settings: Settings) -> list[tuple[str, str]]:
+    if settings.tenants_location is None:
+        return []
+    by_key_hash = read_tenants(settings.tenants_location)
+    names = {tenant.name for tenant in by_key_hash.values()}
+    return [("Tenants", f"{len(names):,} (keys: {len(by_key_hash):,})")]
 
 
 def _check_adapters(

@@ -144,6 +144,14 @@ class Settings(BaseModel):
         return str(inside) if "://" not in self.model_id and os.path.isdir(inside) else self.model_id
 
     @property
+    def tenants_location(self) -> str | None:
+        """Where the tenants file is. A relative path starts at the model folder."""
+        location = (self.tenants or "").strip()
+        if "://" in location:
+            return location
+        return str(self.folder / os.path.expanduser(location)) if location else None
+
+    @property
     def takes_images(self) -> bool:
         """Whether the model's encoders are loaded."""
         return self.images or self.leaves_media_to_vllm

@@ -1,0 +1,37 @@
+"""One customer of the server: what it may call, and how much."""
+
+from typing import NamedTuple
+
+
+class Tenant(NamedTuple):
+    """A tenant's rights, share and quotas. `adapters` holds patterns, in which only `*` is a wildcard."""
+
+    name: str
+    adapters: tuple[str, ...] = ()
+    base: bool = False
+    manage: bool = False
+    weight: float = 1
+    max_concurrent_requests: int | None = None
+    tokens_per_minute: int | None = None
+
+    def owns(self, adapter: str) -> bool:
+        return any(_matches(pattern, adapter) for pattern in self.adapters)
+
+
+def _matches(pattern: str, name: str) -> bool:
+    if "*" not in pattern:
+        return name == pattern
+    # A name can become a path in the adapter store, where `acme/../other` would be another tenant's.
+    if not {"", ".", ".."}.isdisjoint(name.split("/")):
+        return False
+    prefix, *middle, suffix = pattern.split("*")
+    start, end = len(prefix), len(name) - len(suffix)
+    if start > end or not name.startswith(prefix) or not name.endswith(suffix):
+        return False
+    # The earliest place for each part leaves the most room for the rest, so there is no backtracking.
+    for part in middle:
+        found = name.find(part, start, end)
+        if found < 0:
+            return False
+        start = found + len(part)
+    return True
