@@ -1,5 +1,6 @@
 """Traffic, hang-ups, updates, evictions, broken adapters and S3 faults at once, with every answer checked."""
 
+import json
 import logging
 import os
 import random
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -21,6 +23,7 @@ from safetensors.torch import load_file
 from benchmarks.material import tiny
 from benchmarks.report import Report, progress
 from benchmarks.servers import BASE, Lorahost
+from benchmarks.usage_check import ClientCounts
 from lorahost.checkpoint.layout import read_layout
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
 from lorahost.preparer.prepare import prepare_adapter
@@ -32,6 +35,7 @@ from tests.support.zoo import BROKEN, load_peft, make_lora
 MINUTES = float(os.environ.get("SOAK_MINUTES", "20"))
 TOLERANCE = 1e-3
 _NAMES = [f"t{number}" for number in range(12)]
+_USAGE_LOG = "s3://soak/usage"
 _FAULTS = ("reset", "lose", (500, "InternalError"), (503, "SlowDown"), (400, "ExpiredToken"))
 
 
@@ -49,6 +53,7 @@ class Soak:
     history: dict[str, list[tuple[float, set[str | None]]]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     wrong: list[str] = field(default_factory=list)
+    usage: ClientCounts = field(default_factory=ClientCounts)
     largest: float = 0
     _scoring: threading.Lock = field(default_factory=threading.Lock)
 
@@ -60,6 +65,7 @@ class Soak:
         sent = time.monotonic()
         reply = self._post("/v1/completions", body | {"ignore_eos": True, "return_token_ids": True})
         allowed, version = self._since(name, sent), reply.headers.get(VERSION)
+        self.usage.count_openai(reply, None if name == BASE else name)
         if reply.status_code == 503 or (reply.status_code == 404 and None in allowed):
             self.counts["Requests refused, as S3 failed or the name was removed"] += 1
         elif not reply.ok or version not in allowed or (version is None) != (name == BASE):
@@ -74,11 +80,29 @@ class Soak:
             if not difference < TOLERANCE:
                 self.wrong.append(f"{name} as {version} is off by {difference}")
 
+    def call_lmi(self, dice: random.Random) -> None:
+        """One to three inputs, each with an adapter. Only the usage log is checked against the reply."""
+        names = dice.choices(_NAMES[:4], k=dice.randrange(1, 4))
+        inputs = ["a" * dice.randrange(1, 200) for _ in names]
+        parameters = {"max_new_tokens": dice.randrange(1, 9), "details": True}
+        reply = self._post("/invocations", {"inputs": inputs, "adapters": names, "parameters": parameters})
+        self.usage.count_lmi(reply, names)
+        if reply.status_code not in (200, 424, 503):
+            self.wrong.append(f"{names} gave {reply.status_code}: {reply.text[:200]}")
+        self.counts["LMI requests answered"] += reply.ok
+        time.sleep(0.5)
+
     def hang_up(self, dice: random.Random) -> None:
         body = {"model": dice.choice(_NAMES), "prompt": [5], "max_tokens": 1000, "ignore_eos": True}
-        with self._post("/v1/completions", body | {"stream": True}, stream=True) as reply:
+        body |= {"stream": True, "return_token_ids": True}
+        with self._post("/v1/completions", body, stream=True) as reply:
+            # Closing the iterator would close the connection, so it is kept until the hang-up.
+            lines = reply.iter_lines()
+            events = islice((line for line in lines if line.startswith(b"data: {")), dice.randrange(6))
+            read = sum(len(json.loads(event[6:])["choices"][0]["token_ids"]) for event in events)
             time.sleep(dice.uniform(0, 0.3))
             self.counts["Hang-ups"] += reply.ok
+        self.usage.count_hang_up(reply, body["model"], len(body["prompt"]), read, body["max_tokens"])
         time.sleep(0.5)
 
     def change(self, dice: random.Random) -> None:
@@ -160,6 +184,7 @@ def run(report: Report) -> None:
         # Fewer slots, places in memory and bytes on disk than the adapters need.
         options = {"dtype": "float32", "max_loras": 3, "max_cpu_loras": 5, "adapter_cache_size": "6MiB"}
         options |= {"adapter_registry": "s3://soak/registry", "adapter_features": "dora", "threads": 1}
+        options |= {"usage_log": _USAGE_LOG, "enable_prompt_tokens_details": True}
         with Lorahost(tiny(), variables=s3.variables, kv_cache_memory_bytes=2**25, **options) as server:
             soak = Soak(server, s3, sources, references, broken)
             processes, memory = {process.pid for process in server.processes()}, _keep_busy(soak)
@@ -169,6 +194,11 @@ def run(report: Report) -> None:
             ]
         with Lorahost(tiny(), **options) as replica:
             lost = soak.lost(replica)
+            # A second replica's lines, and so late that only SIGTERM stores the last of them.
+            soak.server = replica
+            for seed in range(20):
+                soak.call(random.Random(seed))
+    miscounted = soak.usage.differences(_USAGE_LOG)
     moto.stop()
     quarter = len(memory) // 4
     early, late = (median(part) / 2**20 for part in (memory[quarter : 2 * quarter], memory[-quarter:]))
@@ -180,11 +210,13 @@ def run(report: Report) -> None:
         ("Wrong answers", len(soak.wrong)),
         ("Processes that ended", len(ended)),
         ("Registrations lost, as a new replica sees them", len(lost)),
+        ("Requests matched with the usage log", len(soak.usage.expected)),
+        ("Differences from the usage log", len(miscounted)),
         ("Median MiB in the second and last quarter", f"{early:.0f}, {late:.0f}"),
     ]
     report.table([f"In {MINUTES:g} minutes", ""], rows)
-    if soak.wrong or ended or lost or late > 1.02 * early:
-        raise SystemExit("\n".join(["The soak failed.", *soak.wrong[:20]]))
+    if soak.wrong or ended or lost or miscounted or late > 1.02 * early:
+        raise SystemExit("\n".join(["The soak failed.", *soak.wrong[:20], *miscounted[:20]]))
 
 
 def _versions(root: Path) -> tuple[dict[str, str], dict[str | None, object]]:
@@ -215,7 +247,7 @@ def _keep_busy(soak: Soak) -> list[int]:
         if len(memory) % 12 == 0:
             progress(f"{memory[-1] / 2**20:.0f} MiB, {len(soak.wrong)} wrong, {dict(soak.counts)}")
 
-    actions = [*[soak.call] * 6, soak.hang_up, soak.change, soak.trouble, watch]
+    actions = [*[soak.call] * 6, soak.hang_up, soak.change, soak.trouble, watch, soak.call_lmi]
     with ThreadPoolExecutor(len(actions)) as pool:
         list(pool.map(repeat, range(len(actions)), actions))
     return memory

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 adapters = typer.Typer(no_args_is_help=True, help="List and change the adapters of a running server.")
+keys = typer.Typer(no_args_is_help=True, help="Make keys for tenants.")
 
 Folder = Annotated[Path, Argument(help="The folder with serving.properties, the model, or both.")]
 Name = Annotated[str, Argument(help="The adapter's name.")]
@@ -31,6 +33,15 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 _PACKAGES_OF_THE_ENGINE = ("torch", "transformers", "jinja2", "prometheus_client")
 _LOCAL = "http://127.0.0.1:8080"
 _SRC = "A folder or archive here, which is sent; or an s3:// location, a hub id or a path on the server."
+
+
+class UsageColumn(StrEnum):
+    """What `usage` can group by."""
+
+    TENANT = "tenant"
+    ADAPTER = "adapter"
+    VERSION = "version"
+    DAY = "day"
 
 
 @app.callback(invoke_without_command=True)
@@ -179,6 +190,40 @@ def check(
     raise typer.Exit(any(verdict.refusal for verdict in verdicts))
 
 
+@app.command()
+def usage(
+    location: Annotated[str, Argument(help="The folder or s3:// prefix of option.usage_log.")],
+    by: Annotated[
+        list[UsageColumn] | None, Option(help="A row for each. Repeatable. Default tenant.")
+    ] = None,
+    since: Annotated[
+        str | None,
+        Option(help="The start, inclusive: a date or an ISO time, in UTC unless it has an offset."),
+    ] = None,
+    until: Annotated[
+        str | None,
+        Option(help="The end, exclusive: for all of March, --since 2026-03-01 --until 2026-04-01."),
+    ] = None,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Sum the requests and tokens in a usage log, over all replicas."""
+    from lorahost.commands.usage import print_usage
+
+    print_usage(location, list(dict.fromkeys(by or [UsageColumn.TENANT])), since, until, as_csv=as_csv)
+
+
+@keys.command("new")
+def make_key(as_json: AsJson = False) -> None:
+    """Print a new key, for the tenant, and its hash, for the file of option.tenants."""
+    from lorahost.tenants.keys import key_hash, new_key
+
+    key = new_key()
+    if as_json:
+        typer.echo(json.dumps({"key": key, "hash": key_hash(key)}))
+        return
+    _print_table([("key:", key), ("hash:", key_hash(key))])
+
+
 @adapters.command("list")
 def list_adapters(url: Url = _LOCAL, key: Key = None, as_json: AsJson = False) -> None:
     """List the registered adapters."""
@@ -228,6 +273,7 @@ def remove(name: Name, url: Url = _LOCAL, key: Key = None) -> None:
 
 
 app.add_typer(adapters, name="adapters")
+app.add_typer(keys, name="keys")
 app.add_typer(deploy, name="deploy")
 
 

@@ -25,6 +25,7 @@ RETRY_SECONDS = 0.5
 OPEN_SECONDS = 10.0
 MAX_SPOOL_BYTES = 64 * 2**20
 MAX_FILE_BYTES = 2**20
+_DROP_LOG_SECONDS = 60.0
 
 
 class _Batch(NamedTuple):
@@ -48,7 +49,7 @@ class UsageLog:
         # The day and the bytes of each line that is in no batch yet.
         self._spool: deque[tuple[str, bytes]] = deque()
         self._spooled_bytes = 0
-        self._drops_logged = 0
+        self._next_drop_log = 0.0
         self._lock = threading.Lock()
         self._refusal: StorageError | None = None
         self._probed, self._closing, self._closed = (threading.Event() for _ in range(3))
@@ -63,14 +64,22 @@ class UsageLog:
 
     def add(self, record: UsageRecord) -> None:
         """Add the lines of one request in a row, or `lorahost usage` may count it as several."""
-        line = encode_line(record)
+        line, closed = encode_line(record), self._closed.is_set()
         with self._lock:
-            if self._spooled_bytes + len(line) > MAX_SPOOL_BYTES or self._closed.is_set():
-                self.dropped += 1
-            else:
+            if not closed and self._spooled_bytes + len(line) <= MAX_SPOOL_BYTES:
                 self._spool.append((day_of(record), line))
                 self._spooled_bytes += len(line)
                 self.spooled += 1
+                return
+        self.dropped += 1
+        if closed or time.monotonic() >= self._next_drop_log:
+            self._next_drop_log = time.monotonic() + _DROP_LOG_SECONDS
+            log.error(
+                "The usage log is %s, so lines are being lost: %d since the start. The request log has the "
+                "same fields.",
+                "closed" if closed else "full, as its storage is failing",
+                self.dropped,
+            )
 
     async def close(self, seconds: float) -> None:
         """Stores the rest, giving up after `seconds`. Lines added after it returns are dropped."""
@@ -90,15 +99,14 @@ class UsageLog:
         return not self.spooled or self._closed.is_set()
 
     def _stop(self) -> None:
-        if self.spooled and not self._closed.is_set():
+        if (self.spooled or self.dropped) and not self._closed.is_set():
             log.error(
-                "Up to %d lines of the usage log are lost, as %s did not take them before the exit. "
-                "The request log has the same fields.",
+                "The usage log has lost lines: %d that were not stored before the exit, and %d that did not "
+                "fit in its spool. The request log has the same fields.",
                 self.spooled,
-                self._location,
+                self.dropped,
             )
         self._closed.set()
-        self._log_drops()
 
     def _run(self) -> None:
         self._probe()
@@ -111,7 +119,6 @@ class UsageLog:
                 batch = self._take_batch(left)
                 self._store(batch)
                 left -= batch.data.count(b"\n")
-            self._log_drops()
 
     def _probe(self) -> None:
         """Writes an empty file, which also tells `lorahost usage` an unused log from a mistyped location."""
@@ -154,17 +161,6 @@ class UsageLog:
             self.spooled -= batch.data.count(b"\n")
         if failure:
             log.info("The usage log is being written again")
-
-    def _log_drops(self) -> None:
-        if count := self.dropped - self._drops_logged:
-            self._drops_logged += count
-            log.error(
-                "%d lines of the usage log are lost, as %d MiB were already waiting for %s. "
-                "The request log has the same fields.",
-                count,
-                MAX_SPOOL_BYTES // 2**20,
-                self._location,
-            )
 
 
 def _check_folder(storage: Storage) -> None:
