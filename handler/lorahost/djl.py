@@ -27,6 +27,7 @@ from lorahost.text import json_object
 __all__ = ["handle", "register_adapter", "unregister_adapter", "update_adapter"]
 
 _TRACKING = "request_tracking_id"
+_USAGE_SECONDS = 5
 _runner: RequestRunner | None = None
 _starting = asyncio.Lock()
 
@@ -80,6 +81,8 @@ async def _started(inputs: Any) -> RequestRunner:
                 service = await open_service(running.enter_context(launch(settings, forking=False)))
                 # This runs before multiprocessing's own exit handler, which would wait for the engine.
                 atexit.register(running.pop_all().close)
+            if service.usage_log:
+                atexit.register(service.usage_log.flush_at_exit, _USAGE_SECONDS)
             _runner = RequestRunner(service)
     return _runner
 
@@ -89,6 +92,8 @@ async def _manage(inputs: Any, action: str) -> Any:
     named = {key: value for key in ("name", "src") if (value := inputs.get_property(key))}
     writer = _QueueWriter()
     call = _call(inputs, f"{action}_adapter", writer, named | _items(inputs, "preload", "pin"), b"")
+    # Only DJL's management API reaches these functions, and it passes no key on.
+    call.is_admin = True
     if alias := inputs.get_property("alias"):
         call.headers[adapter_routes.ALIAS] = alias
     await runner.handle(call, getattr(adapter_routes, action), "admin")

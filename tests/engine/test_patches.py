@@ -174,7 +174,12 @@ def test_nothing_is_written_into_another_object_without_a_row():
         "manager.pins",
         "packed.members",
         "packed.vectors",
+        "sequence.report",
+        "submission.prefix_hashes",
+        "submission.usage.prompt",
         "trace.changed",
+        "usage.cached",
+        "usage.generated",
     }
     # What a replacement does in place of the function that it replaces, and one field of a request.
     data = {

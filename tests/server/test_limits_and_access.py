@@ -142,7 +142,7 @@ def test_keys_guard_inference_and_adapters_apart(folder, tenants):
                 ("POST", path, API, ADMIN)
                 for path in ("/invocations", "/generate", "/v1/completions", "/endpoints/e/invocations")
             ),
-            *(("GET", path, API, ADMIN) for path in ("/info", "/v1/models")),
+            *(("GET", path, API, "another") for path in ("/info", "/v1/models")),
             *(
                 ("GET", path, ADMIN, API)
                 for path in ("/adapters", "/adapters/a", "/models/lmi/adapters", "/metrics")

@@ -81,7 +81,7 @@ def test_a_caller_who_leaves_frees_its_work_and_its_slot(folder, tenants):
         for body in (lmi, openai, lmi | {"stream": True}, openai | {"stream": True}):
             with send_and_keep_quiet(server, "/invocations", body):
                 until(lambda: server.metric("vllm:num_requests_running"))
-                # This one leaves while it waits at the gate.
+                # This one leaves while it waits for the slot.
                 with send_and_keep_quiet(server, "/invocations", body | {"adapters": "b"}):
                     until(lambda: server.metric("lorahost_in_flight") == 2)
             tenants.assert_served(server, "b", "b")

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import itertools
 import json
+from contextlib import asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,9 +19,17 @@ from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import Preparation, Summary, open_prepared
 from lorahost.adapters.reservation import Reservation
 from lorahost.checkpoint.layout import Layout, ModuleSpec
-from lorahost.engine.interface import AdapterCounts, DamagedFile, HostAdapterHandle
+from lorahost.engine.interface import (
+    AdapterCounts,
+    BatchLimits,
+    DamagedFile,
+    HostAdapterHandle,
+    SequenceRequest,
+    TokenUsage,
+)
 from lorahost.errors import AdapterRefused
 from lorahost.service.adapter_service import AdapterRef, AdapterService
+from lorahost.service.admission.admission import Admission
 from lorahost.service.formatters import Formatters
 from lorahost.service.metrics import Metrics
 from lorahost.service.service import Service
@@ -49,6 +58,15 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
+async def settle():
+    for _ in range(8):
+        await asyncio.sleep(0)
+
+
+def sequence_request(prompt=4, tokens=8, *, priority=0, is_first=True):
+    return SequenceRequest(prompt, tokens, is_first, priority, lambda: prompt)
+
+
 def write_adapter(folder, text, **summary):
     """A source whose prepared file holds `text`, and whose summary has these fields."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -59,14 +77,14 @@ def write_adapter(folder, text, **summary):
 class FakeEngine:
     """Keeps the text of each adapter that is loaded, and of those that are pinned."""
 
-    failure = None
+    failure, batch_limits, queued_sequences = None, BatchLimits(sequences=8, tokens=512), 0
 
     def __init__(self):
         self.loaded, self.pinned, self._ids = {}, ([], []), itertools.count()
 
-    def session(self, name, adapter):
+    def session(self, name, adapter, tenant, gate):
         text = self.loaded[adapter.lora_id] if adapter else None
-        return SimpleNamespace(text=text, prompt_tokens=0, generated_tokens=0, close=lambda: asyncio.sleep(0))
+        return SimpleNamespace(text=text, usage=TokenUsage(), close=lambda: asyncio.sleep(0))
 
     async def load(self, prepared):
         if (
@@ -94,8 +112,9 @@ class Replica:
         work.mkdir()
         self.engine, self.prepared, self.work = FakeEngine(), [], work
         settings, metrics = Settings(folder=work, **options), Metrics(CollectorRegistry())
-        self.adapters = AdapterService(self.engine, settings, LIMITS, self._prepare, work, metrics)
-        self.service = Service(settings, self.engine, self.adapters, Formatters(), metrics)
+        self.admission = admission = Admission(settings, self.engine)
+        self.adapters = AdapterService(self.engine, admission, settings, LIMITS, self._prepare, work, metrics)
+        self.service = Service(settings, self.engine, admission, self.adapters, Formatters(), metrics)
         self.admin, self.catalog = self.adapters.admin, self.adapters.catalog
 
     async def _prepare(self, src, label, scratch):
@@ -116,9 +135,16 @@ class Replica:
 
     async def call(self, name):
         """The text of the adapter that answers to this name."""
-        async with self.service.lease(AdapterRef(name)) as lease:
-            await lease.take_slot()
+        async with self.running(name) as lease:
             return lease.session.text
+
+    @asynccontextmanager
+    async def running(self, name):
+        """A call whose one sequence is in the engine during the block."""
+        async with self.service.own_lease(AdapterRef(name)) as lease:
+            lease.gate.expect(1)
+            async with lease.gate.admit(sequence_request()):
+                yield lease
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ async def test_equal_adapters_are_held_once_until_their_last_name_goes(start):
 async def test_a_call_keeps_its_version_through_an_update_and_a_removal(start, tmp_path):
     replica = await start()
     await replica.register("t", "old")
-    async with replica.service.lease(AdapterRef("t")):
+    async with replica.service.own_lease(AdapterRef("t")):
         await replica.admin.update("t", write_adapter(tmp_path / "new", "new"), preload=None, pin=None)
         assert await replica.call("t") == "new"
         await replica.admin.unregister("t")
@@ -95,8 +95,7 @@ async def test_a_pinned_vocabulary_slot_is_lent_to_no_one_and_one_stays_free(sta
     for name in "pab":
         await replica.register(name, pin=name == "p", features=["vocabulary"])
     await until(lambda: replica.engine.pinned == (["p"], ["p"]))
-    async with replica.service.lease(AdapterRef("a")) as lease:
-        await lease.take_slot()
+    async with replica.running("a"):
         waiting = asyncio.create_task(replica.call("b"))
         for _ in range(50):
             await asyncio.sleep(0)

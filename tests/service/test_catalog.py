@@ -6,8 +6,8 @@ import json
 import pytest
 
 from lorahost.adapters.registry import Registry
-from lorahost.errors import Conflict, StorageUnavailable
-from tests.service.conftest import until
+from lorahost.errors import Conflict, NoRoom, StorageUnavailable
+from tests.service.conftest import until, write_adapter
 
 
 @pytest.fixture
@@ -96,3 +96,14 @@ async def test_content_without_an_index_is_a_new_registry_unless_there_has_been_
     (registry / "index.json").unlink()
     with pytest.raises(StorageUnavailable, match="is gone"):
         await start(adapter_registry=str(registry))
+
+
+async def test_a_replica_with_fewer_slots_takes_an_update_that_adds_no_pin(start, tmp_path):
+    large = await start(adapter_registry=str(tmp_path / "registry"), max_loras=4)
+    for name in "abc":
+        await large.register(name, pin=name != "c")
+    small = await start(adapter_registry=str(tmp_path / "registry"), max_loras=2)
+    await small.admin.update("a", write_adapter(tmp_path / "new", "new"), preload=None, pin=None)
+    assert await small.call("a") == "new"
+    with pytest.raises(NoRoom, match="max_loras=2"):
+        await small.admin.update("c", None, preload=None, pin=True)

@@ -12,10 +12,12 @@ from lorahost.adapters.records import UPLOAD, Record
 from lorahost.api.call import Call
 from lorahost.api.inference_routes import check_model
 from lorahost.api.json_body import parse_json
-from lorahost.errors import BadRequest, MalformedRequest, TooLarge, describe_invalid
-from lorahost.service.adapter_admin import AdapterAdmin, AdapterSource
+from lorahost.current_tenant import current_tenant
+from lorahost.errors import BadRequest, Forbidden, MalformedRequest, TooLarge, describe_invalid, safe_repr
+from lorahost.service.adapter_admin import AdapterAdmin, AdapterSource, not_registered
 from lorahost.service.service import Service
 from lorahost.storage.interfaces import disk_errors
+from lorahost.tenants.tenant import Tenant
 
 PAGE = 100
 ALIAS = "x-amzn-sagemaker-adapter-alias"
@@ -38,20 +40,22 @@ class _Arguments(BaseModel):
 
 
 async def register(service: Service, call: Call) -> None:
-    async with _request(service, call) as (admin, given, src):
+    async with _request(service, call, exists=False) as (admin, given, src):
         if not given.name or not src:
             raise BadRequest(
                 "Give `name` and `src`, in the query string or a JSON body, or send an archive as the body."
             )
         record, warnings = await admin.register(
-            given.name, src, preload=given.preload is not False, pin=bool(given.pin)
+            given.name, src, preload=given.preload is not False, pin=bool(given.pin), tenant=call.tenant
         )
     await _done(call, "registered", record, warnings)
 
 
 async def update(service: Service, call: Call) -> None:
     async with _request(service, call) as (admin, given, src):
-        record, warnings = await admin.update(given.name, src, preload=given.preload, pin=given.pin)
+        record, warnings = await admin.update(
+            given.name, src, preload=given.preload, pin=given.pin, tenant=call.tenant
+        )
     await _done(call, "updated", record, warnings)
 
 
@@ -69,23 +73,26 @@ async def unregister(service: Service, call: Call) -> None:
 
 async def describe(service: Service, call: Call) -> None:
     async with _request(service, call) as (admin, given, _):
-        await call.reply(_described(given.name, await admin.describe(given.name)))
+        await call.reply(_described(call, given.name, await admin.describe(given.name)))
 
 
 async def listing(service: Service, call: Call) -> None:
-    async with _request(service, call) as (_, given, _):
-        records = service.adapters.catalog.records
+    async with _request(service, call, exists=False) as (_, given, _):
+        catalog = service.adapters.catalog
+        names = catalog.names(call.tenant)
         start, stop = given.next_page_token, given.next_page_token + min(given.limit or PAGE, PAGE)
-        page = [_described(name, records[name]) for name in sorted(records)[start:stop]]
-        await call.reply({"adapters": page} | ({"nextPageToken": str(stop)} if stop < len(records) else {}))
+        page = [_described(call, name, catalog.records[name]) for name in names[start:stop]]
+        await call.reply({"adapters": page} | ({"nextPageToken": str(stop)} if stop < len(names) else {}))
 
 
-def _described(name: str, record: Record) -> dict[str, Any]:
+def _described(call: Call, name: str, record: Record) -> dict[str, Any]:
     versions = {
         "version": record.current.digest,
         "previous_version": record.previous and record.previous.digest,
     }
-    return {"name": name, "src": record.current.src, "preload": record.preload, "pin": record.pin} | versions
+    # The server's paths and buckets are not for tenants to know.
+    src = "" if call.tenant and record.current.src != UPLOAD else record.current.src
+    return {"name": name, "src": src, "preload": record.preload, "pin": record.pin} | versions
 
 
 async def _done(call: Call, action: str, record: Record | None, warnings: list[str]) -> None:
@@ -97,8 +104,9 @@ async def _done(call: Call, action: str, record: Record | None, warnings: list[s
 
 @asynccontextmanager
 async def _request(
-    service: Service, call: Call
+    service: Service, call: Call, *, exists: bool = True
 ) -> AsyncIterator[tuple[AdapterAdmin, _Arguments, AdapterSource | None]]:
+    """The call's arguments and source, if its key allows them. With `exists` the name must be in use."""
     check_model(service, call)
     adapters = service.adapters
     body, start = call.iter_body(service.settings.max_adapter_size, "max_adapter_size"), b""
@@ -108,6 +116,9 @@ async def _request(
             raise TooLarge("The body is neither an archive nor arguments of up to 64 KiB.")
     given = _arguments(call, b"" if _is_archive(start) else start)
     call.adapter = given.name[:256] or None
+    current_tenant.set(service.tenant_of(call.tenant, call.adapter).name)
+    if call.tenant:
+        _check_rights(call.tenant, given, exists=exists)
     if not _is_archive(start):
         yield adapters.admin, given, given.src or None
         return
@@ -122,6 +133,18 @@ async def _request(
             async for block in body:
                 await asyncio.to_thread(file.write, block)
         yield adapters.admin, given, path
+
+
+def _check_rights(tenant: Tenant, given: _Arguments, *, exists: bool) -> None:
+    """Looks at nothing but the arguments, so no answer says whether another tenant's adapter exists."""
+    if given.src:
+        raise Forbidden("A tenant may not name a `src`. Send the adapter's archive as the body.")
+    if given.pin:
+        raise Forbidden("A pin takes a slot from all other tenants, so it needs option.admin_key.")
+    if exists and not tenant.owns(given.name):
+        raise not_registered(given.name)
+    if given.name and not tenant.owns(given.name):
+        raise Forbidden(f"This tenant's adapters must be named as one of {safe_repr(list(tenant.adapters))}.")
 
 
 def _is_archive(start: bytes) -> bool:

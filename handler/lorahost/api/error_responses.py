@@ -38,14 +38,23 @@ _CODES: dict[type, Codes] = {
     errors.WrongMethod: _everywhere(405, "validation"),
     errors.Conflict: _everywhere(409, "conflict"),
     errors.TooLarge: _everywhere(413, "validation"),
+    errors.HungUp: _everywhere(499, "incomplete_generation"),
     errors.TimedOut: _everywhere(504, "timeout"),
     errors.NoRoom: _everywhere(507, "no_room"),
 }
 
 
+def _codes_of(error: errors.LorahostError) -> Codes:
+    return next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
+
+
+def status_of(call: Call, error: errors.LorahostError) -> int:
+    status: int = getattr(_codes_of(error), call.dialect)
+    return status
+
+
 async def render(call: Call, error: errors.LorahostError) -> None:
-    codes = next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
-    status, message, name = getattr(codes, call.dialect), str(error), type(error).__name__
+    codes, status, message, name = _codes_of(error), status_of(call, error), str(error), type(error).__name__
     bodies: dict[str, dict[str, Any]] = {
         # DJL's handler says `error` and its front end says `message`.
         "djl": {"code": status, "error": message, "type": name, "message": message},

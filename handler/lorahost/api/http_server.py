@@ -17,7 +17,7 @@ from lorahost.startup.open_service import open_service
 log = logging.getLogger(__name__)
 
 # SageMaker kills the container 30 s after SIGTERM.
-DRAIN_SECONDS = 24.0
+DRAIN_SECONDS, USAGE_SECONDS = 24.0, 2.5
 MAX_HEADER_BYTES = 2**16
 # Longer than load balancers keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
@@ -64,5 +64,7 @@ async def run_server(launched: LaunchedEngine) -> None:
     await runner.drain(1 if service.engine.failure else DRAIN_SECONDS)
     server.should_exit = True
     await serving
+    if service.usage_log:
+        await service.usage_log.close(USAGE_SECONDS)
     if failure := service.engine.failure:
         raise EngineError(f"The engine stopped: {failure}")

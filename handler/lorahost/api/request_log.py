@@ -4,7 +4,8 @@ import logging
 from datetime import UTC, datetime
 
 from lorahost.api.call import Call
-from lorahost.errors import HungUp, LorahostError, Unauthorized
+from lorahost.api.error_responses import status_of
+from lorahost.errors import LorahostError, Unauthorized
 from lorahost.service.service import AdapterUse, Service
 from lorahost.usage.record import UsageRecord
 
@@ -14,7 +15,8 @@ log = logging.getLogger(__name__)
 def log_call(
     service: Service, call: Call, seconds: float, failure: LorahostError | None, *, is_inference: bool
 ) -> None:
-    status = 499 if isinstance(failure, HungUp) else call.status or 499
+    # A stream that fails began with 200, and counts here by how it ended.
+    status = status_of(call, failure) if failure else call.status or 500
     service.metrics.replies.labels(status).inc()
     # Only the error's class, as its message may quote the request.
     outcome = {"seconds": round(seconds, 3)} | ({"error": type(failure).__name__} if failure else {})

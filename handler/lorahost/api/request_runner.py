@@ -33,23 +33,15 @@ class RequestRunner:
         self._closed = False
 
     async def handle(self, call: Call, handler: Handler, kind: RouteKind) -> None:
+        # This failure stands only if the server cancels the call as it ends.
+        failure: LorahostError | None = ShuttingDown()
         started = time.monotonic()
-        failure: LorahostError | None = None
         try:
-            try:
-                await self._run(call, handler, kind)
-            except LorahostError as error:
-                failure = error
-            except Exception:
-                log.exception("A request failed", extra={"fields": {"request_id": call.id}})
-                failure = EngineError(
-                    f"lorahost failed on this request. Its log has the cause, under {call.id}."
-                )
+            failure = await self._failure_of(call, handler, kind)
             if failure and not isinstance(failure, HungUp):
                 with suppress(HungUp):
                     await render(call, failure)
         finally:
-            # Also when the server cancels the call as it ends.
             if kind != "probe":
                 seconds = time.monotonic() - started
                 log_call(self.service, call, seconds, failure, is_inference=kind == "inference")
@@ -61,6 +53,16 @@ class RequestRunner:
             await asyncio.sleep(0.02)
         for ticket in self.service.admission.tickets():
             ticket.interrupt(ShuttingDown())
+
+    async def _failure_of(self, call: Call, handler: Handler, kind: RouteKind) -> LorahostError | None:
+        try:
+            await self._run(call, handler, kind)
+        except LorahostError as error:
+            return error
+        except Exception:
+            log.exception("A request failed", extra={"fields": {"request_id": call.id}})
+            return EngineError(f"lorahost failed on this request. Its log has the cause, under {call.id}.")
+        return None
 
     async def _run(self, call: Call, handler: Handler, kind: RouteKind) -> None:
         settings = self.service.settings

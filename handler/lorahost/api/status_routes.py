@@ -39,7 +39,7 @@ async def info(service: Service, call: Call) -> None:
 
 
 async def models(service: Service, call: Call) -> None:
-    settings, base = service.settings, service.settings.served_model_name
+    base = service.settings.served_model_name
     # Adapters' names are not for everyone who may call the model.
     listed = service.has_adapters and (call.is_admin or call.tenant)
     shared = {

@@ -32,7 +32,7 @@ def serve(settings: Settings) -> None:
 
 
 def warn_if_open(settings: Settings, address: str) -> None:
-    guarded = settings.on_sagemaker or settings.admin_key or settings.api_key
+    guarded = settings.on_sagemaker or settings.admin_key or settings.api_key or settings.tenants
     if not (guarded or ipaddress.ip_address(address).is_loopback):
         log.warning(
             "Anyone who can reach %s can add, change and remove adapters. Set option.admin_key.", address

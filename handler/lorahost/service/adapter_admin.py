@@ -10,20 +10,25 @@ from lorahost.errors import AdapterRefused, BadRequest, Conflict, NoRoom, NotFou
 from lorahost.service.cache.loader import CacheLoader
 from lorahost.service.cache.tiers import TieredCache
 from lorahost.service.resolvers.catalog import Catalog
+from lorahost.service.tenant_uploads import check_no_code, check_share
 from lorahost.settings import Settings
+from lorahost.tenants.tenant import Tenant
 
 # A location, or an archive that was uploaded.
 AdapterSource = str | Path
 
 
 class AdapterAdmin:
-    """The calls that change registrations. Those that read or pin an adapter also return warnings."""
+    """The calls that change registrations. Those that read or pin an adapter also return warnings.
+
+    A `tenant` is the one who uploads. The caller has checked that the name is the tenant's.
+    """
 
     def __init__(self, settings: Settings, catalog: Catalog, loader: CacheLoader, tiers: TieredCache) -> None:
         self._settings, self._catalog, self._loader, self._tiers = settings, catalog, loader, tiers
 
     async def register(
-        self, name: str, src: AdapterSource, *, preload: bool, pin: bool
+        self, name: str, src: AdapterSource, *, preload: bool, pin: bool, tenant: Tenant | None = None
     ) -> tuple[Record, list[str]]:
         def check(existing: Record | None, digest: str = "") -> None:
             if existing or name in base_names(self._settings):
@@ -32,18 +37,25 @@ class AdapterAdmin:
             self._check_pin(name, digest, preload=preload, pin=pin)
 
         check(await self._catalog.latest(checked_name(name)))
-        async with self._read(name, src, preload=preload) as (version, warnings):
+        async with self._read(name, src, tenant, preload=preload) as (version, warnings):
             record = Record(current=version, preload=preload, pin=pin)
 
             def edit(existing: Record | None) -> Record:
                 check(existing, version.digest)
+                self._check_share(tenant, name, record)
                 return record
 
             await self._catalog.change(name, edit)
         return record, warnings + self._pin_warnings(record)
 
     async def update(
-        self, name: str, src: AdapterSource | None, *, preload: bool | None, pin: bool | None
+        self,
+        name: str,
+        src: AdapterSource | None,
+        *,
+        preload: bool | None,
+        pin: bool | None,
+        tenant: Tenant | None = None,
     ) -> tuple[Record, list[str]]:
         flags = {key: value for key, value in (("preload", preload), ("pin", pin)) if value is not None}
 
@@ -52,6 +64,7 @@ class AdapterAdmin:
             if version:
                 previous = record.previous if version.digest == record.current.digest else record.current
                 record = record.model_copy(update={"current": version, "previous": previous})
+                self._check_share(tenant, name, record)
             self._check_pin(name, record.current.digest, preload=record.preload, pin=record.pin)
             return record
 
@@ -61,7 +74,7 @@ class AdapterAdmin:
                 await self._catalog.preload(name, planned.current)
             record = _existing(name, await self._catalog.change(name, edited))
             return record, self._pin_warnings(record)
-        async with self._read(name, src, preload=planned.preload) as (version, warnings):
+        async with self._read(name, src, tenant, preload=planned.preload) as (version, warnings):
             record = _existing(name, await self._catalog.change(name, lambda old: edited(old, version)))
         return record, warnings + self._pin_warnings(record)
 
@@ -95,7 +108,7 @@ class AdapterAdmin:
 
     @asynccontextmanager
     async def _read(
-        self, name: str, src: AdapterSource, *, preload: bool
+        self, name: str, src: AdapterSource, tenant: Tenant | None, *, preload: bool
     ) -> AsyncIterator[tuple[Version, list[str]]]:
         if src == UPLOAD:
             raise BadRequest(
@@ -104,10 +117,16 @@ class AdapterAdmin:
         location, label = (self.check_source(src), src) if isinstance(src, str) else (str(src), "The upload")
         async with self._loader.from_source(location, label) as preparation:
             version = Version(digest=preparation.prepared.digest, src=src if isinstance(src, str) else UPLOAD)
+            if tenant:
+                check_no_code(preparation.prepared)
             # A tokenizer or a model.py shows its faults only as it is loaded.
             if preload or preparation.prepared.files:
                 await self._catalog.preload(name, version)
             yield version, preparation.warnings
+
+    def _check_share(self, tenant: Tenant | None, name: str, record: Record) -> None:
+        if tenant:
+            check_share(tenant, name, record, self._catalog.records, self._tiers.disk.size_of, self._settings)
 
     def _pin_warnings(self, record: Record) -> list[str]:
         pinned, slots = self._tiers.pinned_with_vocabulary(), self._settings.max_vocabulary_adapters
@@ -122,8 +141,10 @@ class AdapterAdmin:
         if pin and not preload:
             raise AdapterRefused("A pinned adapter stays loaded, so pin=true needs preload=true.")
         records = self._catalog.records.items() if pin else ()
-        others = {record.current.digest for other, record in records if record.pin and other != name}
-        if pin and digest and len(others | {digest}) >= self._settings.max_loras:
+        pins = {other: record.current.digest for other, record in records if record.pin}
+        before, after = (len(set(each.values())) for each in (pins, pins | {name: digest}))
+        # A replica with more slots may have taken more pins. A change that adds none is not to blame.
+        if pin and digest and after > before and after >= self._settings.max_loras:
             raise NoRoom(
                 f"No slot is left to pin {safe_repr(name)}: one of "
                 f"option.max_loras={self._settings.max_loras} stays free for other adapters. Unpin one, or "
@@ -133,5 +154,9 @@ class AdapterAdmin:
 
 def _existing(name: str, record: Record | None) -> Record:
     if record is None:
-        raise NotFound(f"No adapter is registered as {safe_repr(name)}. GET /adapters lists the names.")
+        raise not_registered(name)
     return record
+
+
+def not_registered(name: str) -> NotFound:
+    return NotFound(f"No adapter is registered as {safe_repr(name)}. GET /adapters lists the names.")

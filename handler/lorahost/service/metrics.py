@@ -40,7 +40,11 @@ class Metrics:
             "tenants_file_failing", "1 while its last read failed", namespace="lorahost", registry=registry
         )
         self.usage_lines = Gauge(
-            "usage_lines", "Usage lines that are not stored", ["state"], namespace="lorahost", registry=registry
+            "usage_lines",
+            "Usage lines that are not stored",
+            ["state"],
+            namespace="lorahost",
+            registry=registry,
         )
         self.registry_age = Gauge(
             "registry_age_seconds",

@@ -119,7 +119,10 @@ class Service:
             try:
                 lease = Lease(session, self._formatters, gate)
                 if ref:
-                    use.version, in_host = version.digest, self.adapters.tiers.in_host(version.digest, refetch)
+                    use.version, in_host = (
+                        version.digest,
+                        self.adapters.tiers.in_host(version.digest, refetch),
+                    )
                     loaded = await gate.adapter_holds.enter_async_context(in_host)
                     features = loaded.handle.prepared.summary.features
                     gate.need = SlotNeed(version.digest, Feature.VOCABULARY in features)
@@ -132,6 +135,13 @@ class Service:
                 tokens, seconds = session.usage, time.monotonic() - started
                 use.tokens += tokens
                 self.metrics.finished(name, seconds, tokens.prompt, tokens.generated, ok=ok)
+
+    @asynccontextmanager
+    async def own_lease(self, ref: AdapterRef | None) -> AsyncIterator[Lease]:
+        """A lease for a command's own work, which no route or tenant stands behind."""
+        with self.admission.inference_call(ticket := Ticket(None, lambda _reason: None)):
+            async with self.lease(ref, ticket, {}) as lease:
+                yield lease
 
     async def measure_tiers(self) -> None:
         if self._adapters and not self.engine.failure:

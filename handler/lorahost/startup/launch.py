@@ -26,6 +26,7 @@ from lorahost.startup.working_folder import working_folder
 
 if TYPE_CHECKING:
     from lorahost.engine.frontend.client import VllmEngine
+from lorahost.tenants.directory import read_tenants
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,8 @@ def launch(settings: Settings, *, forking: bool = True) -> Iterator[LaunchedEngi
         config = PreparerConfig(settings, model, work, adapters_to_start_with(settings, model))
         if settings.adapter_registry:
             Registry(settings.adapter_registry).read(Snapshot(Index(), None))
+        if settings.tenants_location:
+            read_tenants(settings.tenants_location)
 
         phases.begin("imports")
         compile_cache = CompileCache(config)

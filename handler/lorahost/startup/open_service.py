@@ -11,11 +11,15 @@ from lorahost.adapters.reservation import describe_slots
 from lorahost.errors import EngineError, SettingsError
 from lorahost.preparer.process import PreparerConfig
 from lorahost.service.adapter_service import AdapterService, StartupAdapter
+from lorahost.service.admission.admission import Admission
 from lorahost.service.formatters import Formatters, load_formatters
 from lorahost.service.metrics import Metrics
 from lorahost.service.service import Service
+from lorahost.settings import Settings
 from lorahost.startup.launch import LaunchedEngine
 from lorahost.storage.interfaces import disk_errors
+from lorahost.tenants.directory import TenantDirectory
+from lorahost.usage.log import UsageLog
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +38,41 @@ async def open_service(launched: LaunchedEngine) -> Service:
 
 async def _open(launched: LaunchedEngine) -> Service:
     config, phases, metrics = launched.config, launched.phases, Metrics()
-    await launched.engine.open()
+    settings, engine = config.settings, launched.engine
+    tenants, usage_log = await _open_tenants(settings, metrics), await _open_usage_log(settings, metrics)
+    await engine.open()
+    admission = Admission(settings, engine)
+    metrics.in_flight.set_function(lambda: len(admission.inference_calls.tickets))
     formatters = await _base_formatters(config)
-    adapters = await _open_adapters(launched, launched.limits, metrics) if launched.limits else None
+    adapters = (
+        await _open_adapters(launched, launched.limits, admission, metrics) if launched.limits else None
+    )
     await asyncio.to_thread(shutil.rmtree, config.scratch, ignore_errors=True)
     launched.compile_cache.save_if_new()
     phases.end()
     if launched.env.timing_file.exists():
         phases.seconds["weights_within_engine"] = round(float(launched.env.timing_file.read_text()), 2)
     log.info("Started in %.1f s.", phases.total, extra={"fields": phases.seconds})
-    return Service(config.settings, launched.engine, adapters, formatters, metrics)
+    return Service(settings, engine, admission, adapters, formatters, metrics, tenants, usage_log)
+
+
+async def _open_tenants(settings: Settings, metrics: Metrics) -> TenantDirectory | None:
+    if not settings.tenants_location:
+        return None
+    tenants = TenantDirectory(settings.tenants_location, settings.adapter_refresh_interval)
+    await tenants.open()
+    metrics.tenants_failing.set_function(lambda: tenants.failing)
+    return tenants
+
+
+async def _open_usage_log(settings: Settings, metrics: Metrics) -> UsageLog | None:
+    if not settings.usage_log:
+        return None
+    usage_log = UsageLog(settings.usage_log)
+    await usage_log.open()
+    metrics.usage_lines.labels("spooled").set_function(lambda: usage_log.spooled)
+    metrics.usage_lines.labels("dropped").set_function(lambda: usage_log.dropped)
+    return usage_log
 
 
 async def _base_formatters(config: PreparerConfig) -> Formatters:
@@ -56,7 +85,9 @@ async def _base_formatters(config: PreparerConfig) -> Formatters:
     return formatters
 
 
-async def _open_adapters(launched: LaunchedEngine, limits: AdapterLimits, metrics: Metrics) -> AdapterService:
+async def _open_adapters(
+    launched: LaunchedEngine, limits: AdapterLimits, admission: Admission, metrics: Metrics
+) -> AdapterService:
     engine, config = launched.engine, launched.config
     unsupported, reserved_bytes = await engine.describe_layers(limits.layout)
     for kind, size in reserved_bytes.most_common():
@@ -66,7 +97,7 @@ async def _open_adapters(launched: LaunchedEngine, limits: AdapterLimits, metric
     # Only the engine knows which layers it can adapt, and whether its device has bfloat16.
     limits = replace(limits, dtype=engine.dtype, unsupported=unsupported | limits.unsupported)
     adapters = AdapterService(
-        engine, config.settings, limits, launched.preparer.prepare, config.work, metrics
+        engine, admission, config.settings, limits, launched.preparer.prepare, config.work, metrics
     )
     sources, preparations = config.adapters or {}, launched.startup_result.preparations
     await adapters.open(

@@ -54,9 +54,7 @@ async def generate_text(
     async def begin(own: Lease, texts: list[str]) -> list[list[Completion]]:
         own.gate.expect(len(texts) * len(params))
         prompts = [await own.session.encode(text, parameters.truncate) for text in texts]
-        return [
-            [_completion(own, *pair, one) for one in params] for pair in zip(texts, prompts, strict=True)
-        ]
+        return [[_completion(own, *pair, one) for one in params] for pair in zip(texts, prompts, strict=True)]
 
     async def complete(completions: list[Completion]) -> Json:
         await _together(_collect(completion) for completion in completions)

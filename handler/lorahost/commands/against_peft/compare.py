@@ -26,7 +26,7 @@ TOLERANCES = {"float32": 0.002, "float16": 0.1, "bfloat16": 0.6}
 _EFFECT_IN_TOLERANCES, _LEAST_EFFECT = 3, 0.2
 _DECODED_TOKENS = 4
 # Nothing that is registered here may reach the replicas.
-_ALONE = {"adapter_registry": None, "adapter_store": None, "adapter_sources": None}
+_ALONE = dict.fromkeys(("adapter_registry", "adapter_store", "adapter_sources", "tenants", "usage_log"))
 
 
 class Comparison(NamedTuple):
@@ -139,7 +139,7 @@ async def _compare_random(
 
 
 async def _encode(service: Service, name: str | None, prompts: Sequence[str]) -> list[list[int]]:
-    async with service.lease(AdapterRef(name) if name else None) as lease:
+    async with service.own_lease(AdapterRef(name) if name else None) as lease:
         encoded = [await lease.session.encode(prompt, None) for prompt in prompts]
     if min(map(len, encoded)) < 2:
         raise SettingsError("Each --prompt needs two tokens at least.")
@@ -148,8 +148,8 @@ async def _encode(service: Service, name: str | None, prompts: Sequence[str]) ->
 
 async def _score(service: Service, name: str | None, prompts: list[list[int]]) -> _Scores:
     scores = _Scores([], [])
-    async with service.lease(AdapterRef(name) if name else None) as lease:
-        await lease.take_slot()
+    async with service.own_lease(AdapterRef(name) if name else None) as lease:
+        lease.gate.expect(len(prompts))
         for ids in prompts:
             params = GenerationParams(
                 {"temperature": 0, "ignore_eos": True},

@@ -20,7 +20,7 @@ class PrefixEstimate:
         self._recent: OrderedDict[int, None] = OrderedDict()
 
     def hashes(self, prompt: Sequence[int], scope: Hashable) -> list[int]:
-        """One for each whole block, which covers all before it. The last token is never taken from a cache."""
+        """One for each whole block, which covers all before it. The last token is never cached."""
         chain = [hash(scope)]
         for start in range(0, len(prompt) - self._block, self._block):
             chain.append(hash((chain[-1], *prompt[start : start + self._block])))

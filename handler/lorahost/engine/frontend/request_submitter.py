@@ -45,7 +45,9 @@ class RequestSubmitter:
     vLLM's OpenAI layer takes it for an engine client, so it has the members of one that the layer uses.
     """
 
-    def __init__(self, llm: AsyncLLM, lora: LoRARequest | None, limits: RequestLimits, caller: Caller | None = None) -> None:
+    def __init__(
+        self, llm: AsyncLLM, lora: LoRARequest | None, limits: RequestLimits, caller: Caller | None = None
+    ) -> None:
         # One for each request.
         self.usages: list[TokenUsage] = []
         # Kept because the OpenAI layer swallows the exception that fails a stream.
@@ -55,7 +57,12 @@ class RequestSubmitter:
         self._closed = False
 
     async def generate(
-        self, prompt: EngineInput, sampling: SamplingParams, _request_id: str = "", usage: TokenUsage | None = None, **options: Any
+        self,
+        prompt: EngineInput,
+        sampling: SamplingParams,
+        _request_id: str = "",
+        usage: TokenUsage | None = None,
+        **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """As `AsyncLLM.generate`, but under an id of our own, as a caller's could be another's."""
         request_id, token_ids = uuid.uuid4().hex, cast(list[int], prompt.get("prompt_token_ids", []))

@@ -133,7 +133,7 @@ class SequenceFeeder:
                 sequence.task.cancel()
 
     async def _count_outputs(self) -> EngineCoreOutputs:
-        outputs = await self._next_outputs()
+        outputs: EngineCoreOutputs = await self._next_outputs()
         if statistics := outputs.scheduler_stats:
             self.queued = statistics.num_waiting_reqs
             # Autoscalers read this series of vLLM's as the backlog.

@@ -16,7 +16,9 @@ from lorahost.text import Json
 class VllmSession:
     """The base model or one adapter, with the tokenizer that goes with it, for the length of one call."""
 
-    def __init__(self, name: str, frontend: TextFrontend, adapter: HostAdapterHandle | None, caller: Caller) -> None:
+    def __init__(
+        self, name: str, frontend: TextFrontend, adapter: HostAdapterHandle | None, caller: Caller
+    ) -> None:
         self._name, self._frontend = name, frontend
         lora, vocab_size = None, frontend.base_vocab_size
         if adapter:

@@ -1,1 +1,1 @@
-"""Decides who goes next, and who is refused, for everything that tenants share. `admission` joins the parts."""
+"""Decides who goes next and who is refused, for all that tenants share. `admission` joins the parts."""

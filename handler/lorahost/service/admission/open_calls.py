@@ -53,7 +53,7 @@ class InferenceCalls(OpenCalls):
         self._most_bytes = max(_MAX_BODY_BYTES, 2 * settings.max_request_size)
 
     def make_room(self) -> None:
-        """Bounds the calls whose body, which names their tenant, has yet to come. The slowest one gives way."""
+        """Bounds the calls whose body, which names their tenant, has yet to come. The slowest gives way."""
         if len(self.tickets) >= self._most_calls:
             unnamed = (ticket for ticket in self.tickets if not (ticket.sequences or ticket.is_refused))
             if slowest := next(unnamed, None):

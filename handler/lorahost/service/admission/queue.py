@@ -39,11 +39,15 @@ class Queue:
                     f"max_concurrent_requests is {limit}. Try again when one has ended."
                 )
             if self._total - counted >= self._size:
-                self._make_room((others + max(1, ticket.sequences[tenant.name])) / tenant.weight, ticket)
+                own_share = (others + max(1, ticket.sequences[tenant.name])) / tenant.weight
+                self._make_room(ticket, own_share, self._total - counted)
         self.recount(ticket, tenant)
 
     def recount(self, ticket: Ticket, tenant: Tenant) -> None:
-        load, count = self._loads.setdefault(tenant.name, _Load(tenant)), max(1, ticket.sequences[tenant.name])
+        load, count = (
+            self._loads.setdefault(tenant.name, _Load(tenant)),
+            max(1, ticket.sequences[tenant.name]),
+        )
         change = count - load.calls.get(ticket, 0)
         load.tenant, load.calls[ticket], load.total = tenant, count, load.total + change
         self._total += change
@@ -58,7 +62,7 @@ class Queue:
                 if not load.calls:
                     del self._loads[name]
 
-    def _make_room(self, own_share: float, newcomer: Ticket) -> None:
+    def _make_room(self, newcomer: Ticket, own_share: float, total: int) -> None:
         full = Overloaded(
             f"The server has job_queue_size={self._size} requests, and no tenant has more of them than "
             "this one. Try again shortly."
@@ -70,6 +74,6 @@ class Queue:
                     self.leave(ticket)
                     ticket.refuse(full)
                     return
-        # All the heavier tenants' calls have started. Nothing is pre-empted, so the newcomer is one too many.
-        if not heavier or self._total >= 2 * self._size + max(load.total for load in heavier):
+        # All the heavier tenants' calls have started. Nothing is pre-empted, so the queue grows, to a point.
+        if not heavier or total >= 2 * self._size + max(load.total for load in heavier):
             raise full

@@ -87,10 +87,6 @@ class Scheduler:
         self._running = 0
         self._round_is_due = self._waits_for_a_step = False
 
-    @property
-    def waiting(self) -> int:
-        return sum(len(queue) for account in self._waiting for queue in account.queues.values())
-
     def pin(self, ordinary: Collection[str] | None = None, vocabulary: Collection[str] | None = None) -> None:
         for pool, digests in ((self._slots.ordinary, ordinary), (self._slots.vocabulary, vocabulary)):
             if digests is not None:
@@ -148,7 +144,7 @@ class Scheduler:
         self._prune_at = max(_FEW_ACCOUNTS, 2 * len(self._accounts))
 
     def _forfeit_credit(self, account: _Account) -> None:
-        """Raises a counter to the least of those that wait, so that time spent not competing earns nothing."""
+        """Raises a counter to the least of those that wait, so that idleness earns no credit."""
         others = (one.served for one in self._waiting if one is not account and not one.is_at_its_limit)
         account.served = max(account.served, min(others, default=self._level))
 

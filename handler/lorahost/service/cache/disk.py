@@ -44,6 +44,9 @@ class DiskCache:
             self._entries.move_to_end(digest)
         return self._entries.get(digest)
 
+    def size_of(self, digest: str) -> int:
+        return self._entries[digest].size if digest in self._entries else 0
+
     def add(self, prepared: PreparedAdapter, cost_of: Callable[[str], EvictionCost]) -> PreparedAdapter:
         """Moves the file in. A copy that is there already is replaced, in case it is damaged."""
         if prepared.digest not in self._entries:

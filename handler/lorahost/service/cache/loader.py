@@ -26,7 +26,13 @@ class CacheLoader:
     """The one way into the disk cache, from an adapter's source or from the registry."""
 
     def __init__(
-        self, prepare: Prepare, limits: AdapterLimits, admission: Admission, tiers: TieredCache, work: Path, metrics: Metrics
+        self,
+        prepare: Prepare,
+        limits: AdapterLimits,
+        admission: Admission,
+        tiers: TieredCache,
+        work: Path,
+        metrics: Metrics,
     ) -> None:
         self._prepare, self._limits, self._tiers = prepare, limits, tiers
         self._admission, self._work, self._metrics = admission, work, metrics

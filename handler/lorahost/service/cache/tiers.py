@@ -1,4 +1,4 @@
-"""Moves adapters, by digest, between the disk and host memory. The engine fills a slot when a step needs it."""
+"""Moves adapters, by digest, between the disk and host memory. The engine fills slots as steps need."""
 
 import asyncio
 from collections import Counter, OrderedDict
@@ -41,7 +41,9 @@ class Claim:
 class TieredCache:
     """The cache of adapters over three tiers. It keeps a digest while a name claims it or a call uses it."""
 
-    def __init__(self, engine: Engine, admission: Admission, settings: Settings, work: Path, metrics: Metrics) -> None:
+    def __init__(
+        self, engine: Engine, admission: Admission, settings: Settings, work: Path, metrics: Metrics
+    ) -> None:
         self._engine, self._metrics = engine, metrics
         self._host_slots, self._vocabulary_slots = settings.host_slots, settings.max_vocabulary_adapters
         self.disk = DiskCache(work / "adapters", settings.adapter_cache_size)

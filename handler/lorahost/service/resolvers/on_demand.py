@@ -41,7 +41,9 @@ class _Seen:
 class OnDemandAdapters:
     """A resolver of unregistered names, which loads each on first use and looks again after `interval`."""
 
-    def __init__(self, interval: float, admission: Admission, tiers: TieredCache, loader: CacheLoader, metrics: Metrics) -> None:
+    def __init__(
+        self, interval: float, admission: Admission, tiers: TieredCache, loader: CacheLoader, metrics: Metrics
+    ) -> None:
         self._interval, self._tiers, self._loader, self._metrics = interval, tiers, loader, metrics
         self._loaded: dict[str, _Seen] = {}
         self._failed: OrderedDict[str, _Seen] = OrderedDict()

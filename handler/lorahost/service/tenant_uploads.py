@@ -1,0 +1,50 @@
+"""What a tenant may add to the server, so that its uploads cannot crowd out others' or run as code."""
+
+from collections.abc import Callable, Mapping
+
+from lorahost.adapters.prepared import CODE_FILE, PreparedAdapter
+from lorahost.adapters.records import UPLOAD, Record
+from lorahost.errors import AdapterRefused, NoRoom
+from lorahost.settings import Settings
+from lorahost.tenants.tenant import Tenant
+
+MAX_NAMES = 10_000
+
+
+def check_no_code(prepared: PreparedAdapter) -> None:
+    """Holds even with option.trust_adapter_code, which trusts the operator's adapters."""
+    if CODE_FILE in prepared.files:
+        raise AdapterRefused(
+            f"The upload contains {CODE_FILE}, which would run as code beside other tenants. Remove it."
+        )
+
+
+def check_share(
+    tenant: Tenant,
+    name: str,
+    record: Record,
+    records: Mapping[str, Record],
+    size_of: Callable[[str], int],
+    settings: Settings,
+) -> None:
+    """Refuses to give `name` this record if the tenant would then have too many names or bytes."""
+    own = {other: one for other, one in records.items() if tenant.owns(other)}
+    if name not in own and len(own) >= MAX_NAMES:
+        raise NoRoom(f"A tenant may have {MAX_NAMES:,} adapters. Remove one.")
+    if settings.adapter_registry:
+        return
+    # Without a registry the disk cache has the only copy of an upload, and so never evicts it.
+    mine = _uploads(own | {name: record})
+    others = _uploads({other: one for other, one in records.items() if other not in own}) - mine
+    taken, share = sum(map(size_of, mine)), (settings.adapter_cache_size - sum(map(size_of, others))) // 2
+    if taken > share:
+        raise NoRoom(
+            f"This tenant's uploads would take {taken:,} bytes, over half of what other tenants leave of "
+            "option.adapter_cache_size. Remove an adapter, or have the operator raise that option or set "
+            "option.adapter_registry."
+        )
+
+
+def _uploads(records: Mapping[str, Record]) -> set[str]:
+    versions = (version for record in records.values() for version in record.versions)
+    return {version.digest for version in versions if version.src == UPLOAD}

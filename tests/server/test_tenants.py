@@ -1,0 +1,296 @@
+"""A server with a file of tenants: who reaches what, their shares, and their bill."""
+
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from lorahost.api.routes import build_router
+from lorahost.settings import Settings
+from lorahost.tenants.keys import key_hash
+from tests.server.test_life_cycle import packed
+from tests.support.server import VERSION, Server, until
+
+API, ADMIN = "key-for-callers", "key-for-operators"
+TENANTS = {
+    "acme": {"adapters": ["acme", "acme/*"], "manage": True, "base": True},
+    "globex": {"adapters": ["globex", "globex/*"]},
+    "initech": {"base": True, "manage": True},
+    "metered": {"base": True, "tokens_per_minute": 10},
+}
+BODY = {"inputs": "x", "parameters": {"max_new_tokens": 1}}
+OPENAI = {"max_tokens": 1, "prompt": "x"}
+CHAT = {"max_tokens": 1, "messages": [{"role": "user", "content": "x"}]}
+
+# Who may use each route. A new route fails the walk until it is listed here.
+OPEN = {"GET /ping", "POST /ping", "GET /health", "GET /"}
+INFORMATION = {"GET /info", "GET /v1/models"}
+OPERATORS = {"GET /metrics"}
+INFERENCE = {
+    "POST /invocations": BODY,
+    "POST /predictions/{model}": BODY,
+    "POST /models/{model}/invoke": BODY,
+    "POST /endpoints/{endpoint}/invocations": BODY,
+    "POST /endpoints/{endpoint}/invocations-response-stream": BODY,
+    "POST /v1/completions": OPENAI,
+    "POST /v1/chat/completions": CHAT,
+    "POST /": BODY,
+    "POST /generate": BODY,
+    "POST /generate_stream": BODY,
+}
+MANAGEMENT = {
+    f"{method} {root}{rest}"
+    for root in ("/adapters", "/models/{model}/adapters")
+    for method, rest in (
+        *(("POST", ""), ("GET", ""), ("GET", "/{name}"), ("DELETE", "/{name}")),
+        *(("POST", "/{name}/update"), ("POST", "/{name}/rollback")),
+    )
+}
+
+
+def route_table():
+    stand_in = SimpleNamespace(service=SimpleNamespace(settings=Settings(folder="/")))
+    *routes, _no_route = build_router(stand_in).routes
+    return [f"{method} {route.endpoint.path}" for route in routes for method in route.methods - {"HEAD"}]
+
+
+def write_tenants(path, tenants):
+    keyed = {name: fields | {"keys": [key_hash(f"key-of-{name}")]} for name, fields in tenants.items()}
+    path.with_suffix(".new").write_text(yaml.safe_dump(keyed))
+    path.with_suffix(".new").replace(path)
+
+
+@pytest.fixture(scope="module")
+def served(sharded, tenants, tmp_path_factory):
+    root = tmp_path_factory.mktemp("tenanted")
+    folder = shutil.copytree(sharded, root / "model")
+    shutil.copytree(tenants["b"], root / "store/globex/stored")
+    write_tenants(folder / "tenants.yaml", TENANTS)
+    options = {
+        "lora_adapters": f"acme={tenants['a']},globex={tenants['b']}",
+        "adapter_store": root / "store",
+        "adapter_sources": f"upload,{root},{tenants.root}",
+        "trust_adapter_code": True,
+        "adapter_refresh_interval": 0.2,
+        "max_rolling_batch_size": 4,
+        "max_model_len": 4096,
+        "enable_prompt_tokens_details": True,
+        "scheduling_policy": "priority",
+        "log_format": "json",
+    }
+    keys = {"api_key": API, "admin_key": ADMIN, "tenants": "tenants.yaml", "usage_log": root / "usage"}
+    with Server(folder, **keys, **options) as server:
+        server.root = root
+        yield server
+
+
+def call(server, route, key, body=None, name="", headers=None, **options):
+    method, path = route.format(model="lmi", endpoint="e", name=name).split(" ")
+    key = f"key-of-{key}" if key in (*TENANTS, "newcomer") else key
+    return server.call(method, path, body, headers={"X-Api-Key": key} | (headers or {}), **options)
+
+
+def status(reply):
+    is_wrapped = reply.headers.get("x-amzn-errortype") == "ModelError"
+    return reply.json()["OriginalStatusCode"] if is_wrapped else reply.status_code
+
+
+def usage_lines(server, *replies):
+    def stored():
+        files = (server.root / "usage").rglob("*.jsonl")
+        lines = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+        found = [[one for one in lines if one["request_id"] == r.headers["X-Request-Id"]] for r in replies]
+        return all(found) and [line for lines in found for line in lines]
+
+    return until(stored)
+
+
+def test_the_walk_covers_the_route_table():
+    assert sorted(route_table()) == sorted(OPEN | INFORMATION | OPERATORS | INFERENCE.keys() | MANAGEMENT)
+
+
+@pytest.mark.parametrize("route", route_table())
+def test_every_route_with_each_kind_of_key(route, served):
+    keys = ("", "wrong", key_hash("key-of-acme"), API, ADMIN, "acme", "globex")
+    found = [status(call(served, route, key, INFERENCE.get(route), "acme/absent")) for key in keys]
+    # A call that passes finds no name, or not that one.
+    passed = 404 if "{name}" in route else 400 if route.startswith("POST") else 200
+    expected = {
+        **dict.fromkeys(OPEN, (200, 200, 200, 200, 200, 200, 200)),
+        **dict.fromkeys(INFORMATION, (401, 401, 401, 200, 200, 200, 200)),
+        **dict.fromkeys(OPERATORS, (401, 401, 401, 401, 200, 403, 403)),
+        **dict.fromkeys(INFERENCE, (401, 401, 401, 200, 401, 200, 403)),
+        **dict.fromkeys(MANAGEMENT, (401, 401, 401, 401, passed, passed, 403)),
+    }
+    assert tuple(found) == expected[route]
+
+
+def spellings(name):
+    """(further body, headers, query) for every way to name an adapter."""
+    yield {"model": name}, {}, {}
+    yield {"adapters": name}, {}, {}
+    yield {"adapters": [name]}, {}, {}
+    yield {"parameters": {"adapter_id": name, "max_new_tokens": 1}}, {}, {}
+    yield {"parameters": {"adapter_id": name, "adapter_source": "local", "max_new_tokens": 1}}, {}, {}
+    yield {}, {"X-Amzn-SageMaker-Adapter-Identifier": name}, {}
+    yield {}, {"X-Amzn-SageMaker-Custom-Attributes": f"X-Amzn-SageMaker-Adapter-Identifier={name}"}, {}
+    yield {}, {}, {"adapter": name}
+
+
+def answer(reply, name):
+    """All that a caller can tell from a reply, but for the name that it sent and the request's id."""
+    headers = {key: text for key, text in reply.headers.items() if not re.search("id$|date", key.lower())}
+    return reply.status_code, headers, reply.text.replace(name, "NAME")
+
+
+@pytest.mark.parametrize("route", INFERENCE)
+def test_another_tenants_adapter_answers_as_an_unknown_one(route, served):
+    def answers(key, name):
+        ways = list(spellings(name))
+        if "endpoints" in route:
+            ways.append(({}, {"X-Amzn-SageMaker-Inference-Component": name}, {}))
+        if "inputs" in INFERENCE[route] and "stream" not in route:
+            ways.append(({"inputs": ["x", "x"], "adapters": [name, name]}, {}, {}))
+        return [
+            answer(call(served, route, key, INFERENCE[route] | more, headers=headers, params=query), name)
+            for more, headers, query in ways
+        ]
+
+    assert {code for code, _, _ in answers("globex", "globex")} == {200}
+    for foreign, unknown in (("globex", "acme/x"), ("globex/stored", "acme/xxxxxxxx")):
+        assert answers("acme", foreign) == answers("acme", unknown)
+
+
+def test_no_path_leads_to_another_tenants_adapter(served, tenants):
+    stored = served.root / "store/globex/stored"
+    for name in ("acme/../globex/stored", "acme//../globex", str(stored), str(tenants["b"]), "Globex"):
+        for more, headers, query in spellings(name):
+            reply = call(served, "POST /generate", "acme", BODY | more, headers=headers, params=query)
+            assert reply.status_code == 422 and "No adapter is named" in reply.text
+    assert call(served, "POST /generate", "globex", BODY | {"adapters": "globex/stored"}).ok
+
+
+def test_a_tenant_manages_only_its_own_adapters_and_only_by_upload(served, tenants, tmp_path):
+    archive = packed(tenants["c"])
+    for route in sorted(route for route in MANAGEMENT if "{name}" in route):
+        for data in (None, archive):
+            foreign, unknown = (
+                answer(call(served, route, "acme", name=name, data=data), name)
+                for name in ("globex", "acme/x")
+            )
+            assert foreign == unknown and foreign[0] == 404
+
+    def register(name, data=archive, **query):
+        return call(served, "POST /adapters", "acme", params={"name": name} | query, data=data)
+
+    assert answer(register("globex"), "globex") == answer(register("absent"), "absent")
+    assert register("globex").status_code == register("acme/new", pin="true").status_code == 403
+    for src in (tenants["c"], "s3://bucket/prefix", "org/name", "upload"):
+        assert register("acme/new", None, src=src).status_code == 403
+        assert call(served, "POST /adapters/acme/update", "acme", {"src": str(src)}).status_code == 403
+    with_code = shutil.copytree(tenants["c"], tmp_path / "code")
+    (with_code / "model.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert "model.py" in register("acme/new", packed(with_code)).text and not (tmp_path / "ran").exists()
+
+    version = register("acme/new").headers[VERSION]
+    assert call(served, "POST /generate", "acme", BODY | {"adapters": "acme/new"}).headers[VERSION] == version
+    listed = call(served, "GET /adapters", "acme").json()["adapters"]
+    assert {one["name"]: one["src"] for one in listed} == {"acme": "", "acme/new": "upload"}
+    assert call(served, "GET /adapters", "initech").json() == {"adapters": []}
+    assert {
+        key: [card["id"] for card in call(served, "GET /v1/models", key).json()["data"]]
+        for key in ("acme", "globex", API, ADMIN)
+    } == {
+        "acme": ["lmi", "acme", "acme/new"],
+        "globex": ["globex"],
+        API: ["lmi"],
+        ADMIN: ["lmi", "acme", "acme/new", "globex"],
+    }
+    assert call(served, "POST /adapters/acme/new/update", "acme", data=packed(tenants["a"])).ok
+    assert call(served, "POST /adapters/acme/new/rollback", "acme").headers[VERSION] == version
+    assert call(served, "DELETE /adapters/acme/new", "acme").ok
+
+
+def test_tenants_share_no_prefix_cache_on_the_base(served):
+    def cached(key, **more):
+        body = {"prompt": list(range(1, 290)), "max_tokens": 1} | more
+        usage = call(served, "POST /v1/completions", key, body).json()["usage"]
+        return (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0) > 0
+
+    assert [cached(key) for key in ("acme", "acme", "initech", API, "initech")] == [0, 1, 0, 0, 1]
+    assert [cached(key, cache_salt="shared") for key in ("acme", "initech", "acme")] == [0, 0, 1]
+
+
+def test_a_light_tenant_passes_a_flood_of_choices_whatever_their_priority(served):
+    flood = {"model": "acme", "prompt": ["x"] * 4, "n": 32, "max_tokens": 100, "ignore_eos": True}
+    before = served.metric("vllm:generation_tokens_total")
+    with call(served, "POST /v1/completions", "acme", flood | {"priority": -9, "stream": True}, stream=True):
+        until(lambda: served.metric("vllm:num_requests_waiting") > 100)
+        assert call(served, "POST /v1/completions", "globex", OPENAI | {"model": "globex"}).ok
+        assert served.metric("vllm:generation_tokens_total") - before < 128 * 100 / 2
+    until(lambda: not served.metric("lorahost_in_flight") and not served.metric("vllm:num_requests_waiting"))
+
+
+def test_past_its_quota_a_tenant_is_told_when_to_come_back(served):
+    assert call(served, "POST /v1/completions", "metered", OPENAI | {"prompt": [1] * 29}).ok
+    for route, code in (("POST /v1/completions", 429), ("POST /generate", 429), ("POST /invocations", 503)):
+        reply = call(served, route, "metered", INFERENCE[route])
+        assert reply.status_code == code and 60 < int(reply.headers["Retry-After"]) <= 126
+        assert "tokens_per_minute" in reply.text
+
+
+def test_an_edit_takes_effect_and_a_bad_one_keeps_the_last_good_file(served):
+    path = served.root / "model/tenants.yaml"
+    write_tenants(path, TENANTS | {"newcomer": {}})
+    until(lambda: call(served, "GET /info", "newcomer").ok)
+    path.write_text("acme: [")
+    until(lambda: served.metric("lorahost_tenants_file_failing") and "last good version" in served.output)
+    assert call(served, "GET /info", "newcomer").ok
+    write_tenants(path, TENANTS)
+    until(lambda: call(served, "GET /info", "newcomer").status_code == 401)
+
+
+def test_each_request_leaves_a_line_with_what_its_caller_was_told(served):
+    secret = "a private prompt " * 20
+    body = {"model": "acme", "prompt": [secret, "x"], "n": 3, "max_tokens": 5, "ignore_eos": True}
+    whole = call(served, "POST /v1/completions", "acme", body)
+    again = call(served, "POST /v1/completions", "acme", body | {"prompt": secret, "n": 1})
+    parameters = {"max_new_tokens": 500, "details": True, "stop": ["b"], "allowed_token_ids": [65]}
+    listing = {"inputs": ["x", "yy"], "adapters": ["acme", None], "parameters": parameters}
+    stopped = call(served, "POST /invocations", "acme", listing)
+    refused = call(served, "POST /v1/completions", "globex", OPENAI | {"model": "acme"})
+    endless = body | {"prompt": "x", "n": 1, "max_tokens": 4000, "stream": True}
+    with call(served, "POST /v1/completions", "acme", endless, stream=True) as left:
+        read = sum(1 for _ in zip(range(5), filter(None, left.iter_lines()), strict=False))
+    keyless = call(served, "POST /invocations", "", BODY)
+
+    lines = usage_lines(served, whole, again, stopped, refused, left)
+    version, counts = whole.headers[VERSION], ("prompt_tokens", "cached_tokens", "generated_tokens")
+    assert {tuple(line) for line in lines} == {
+        ("time", "request_id", "tenant", "adapter", "version", *counts, "status")
+    }
+    assert [(line["tenant"], line["adapter"], line["version"], line["status"]) for line in lines] == [
+        *[("acme", "acme", version, 200)] * 3,
+        ("acme", None, None, 200),
+        ("globex", "acme", None, 404),
+        ("acme", "acme", version, 499),
+    ]
+    first, second, *listed, nothing, partial = ([line[name] for name in counts] for line in lines)
+    assert first == [whole.json()["usage"]["prompt_tokens"], 0, 30]
+    usage = again.json()["usage"]
+    assert (
+        second == [usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], 5] and second[1]
+    )
+    details = [one["details"] for one in stopped.json()]
+    assert listed == [[one["prompt_tokens"], 0, one["generated_tokens"]] for one in details]
+    assert {one["finish_reason"] for one in details} == {"stop_sequence"}
+    assert nothing == [0, 0, 0] and read <= partial[2] < 4000
+
+    stored = "".join(file.read_text() for file in (served.root / "usage").rglob("*.jsonl"))
+    assert "private" not in stored + served.output and keyless.headers["X-Request-Id"] not in stored
+    events = (json.loads(line) for line in served.output.splitlines())
+    logged = next(event for event in events if event.get("request_id") == lines[0]["request_id"])
+    assert all(logged[name] == value for name, value in lines[0].items() if name != "time")
