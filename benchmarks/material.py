@@ -46,6 +46,12 @@ def tiny() -> Path:
     return made("tiny", make_model)
 
 
+def small() -> Path:
+    """A random Llama of 12 million weights: quick, yet slower than the process that speaks HTTP."""
+    shape = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 8}
+    return made("small", lambda to: make_model(to, **shape))
+
+
 def sharded(model: Path, dtype: str) -> Path:
     def shard(to: Path) -> None:
         command = ["shard", model, to, "--tensor-parallel-degree=1", f"--dtype={dtype}"]

@@ -75,7 +75,8 @@ def send(
 
 
 def patient_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout())
+    """With no time limit, and no limit on connections, which would queue calls in the client."""
+    return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), connector=aiohttp.TCPConnector(limit=0))
 
 
 async def stream(

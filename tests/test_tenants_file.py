@@ -75,6 +75,7 @@ WRITTEN_OTHERWISE = {
     "plain": YAML,
     "BOM and CRLF": YAML.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": YAML.encode("utf-16"),
+    "no-break spaces": YAML.replace(" ", "\xa0"),
     "JSON with tabs": JSON,
     "JSON in UTF-16": JSON.encode("utf-16"),
     "flow style": yaml.safe_dump(yaml.safe_load(YAML), default_flow_style=True),

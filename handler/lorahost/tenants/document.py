@@ -21,7 +21,8 @@ _QUOTE_IT = 'Put a value that starts with * or ! in quotes, as in "*".'
 def parse_document(data: bytes) -> Any:
     """None for an empty file. Raises ValueError with a reason that quotes no value, as it may be a key."""
     try:
-        text = decode(data)
+        # Text copied from a web page has no-break spaces, which no name or value may hold.
+        text = decode(data).replace("\N{NO-BREAK SPACE}", " ")
     except UnicodeDecodeError:
         raise ValueError("it is not Unicode text. Save it as UTF-8.") from None
     json_fault = None
@@ -34,7 +35,7 @@ def parse_document(data: bytes) -> Any:
     try:
         return _YamlReader(text).document()
     except yaml.MarkedYAMLError as error:
-        hint = _QUOTE_IT if "alias" in str(error.context) else "Check its quotes, and indent with spaces."
+        hint = _QUOTE_IT if "alias" in str(error.context) else "Check its quotes, and use no tabs."
         line = error.problem_mark.line + 1
         raise ValueError(json_fault or f"line {line} is not valid YAML ({error.problem}). {hint}") from None
     except yaml.YAMLError:
@@ -55,7 +56,7 @@ def _given_twice(name: str) -> str:
 
 
 class _YamlReader:
-    """Builds values from libyaml's events. PyYAML's own tree of nodes takes several times the memory."""
+    """Builds values from libyaml's events. PyYAML's own tree of nodes takes far more memory."""
 
     def __init__(self, text: str) -> None:
         self._events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
