@@ -73,3 +73,16 @@ def test_waiting_steps_leave_turns_for_others(monkeypatch):
 
     seen, turns = asyncio.run(turns_of_others(work_through()))
     assert seen == list(range(50)) and turns >= 50
+
+
+def test_each_choice_keeps_its_prompts_logprobs():
+    async def read_late():
+        collector = RequestOutputCollector(RequestOutputKind.DELTA, "r")
+        outputs, first_of_another = OutputQueue(collector), delta(2, choice=1)
+        first_of_another.prompt_logprobs = [None]
+        collector.put(delta(1))
+        collector.put(first_of_another)
+        assert len((await outputs.next()).outputs) == 1
+        assert (await outputs.next()).prompt_logprobs == [None]
+
+    asyncio.run(read_late())

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
+from lorahost.engine.encoded_json import encode_json
 from lorahost.errors import BadRequest, HungUp, LorahostError, TooLarge
 from lorahost.service.admission.ticket import Ticket
 from lorahost.service.service import Uses
@@ -46,6 +47,10 @@ def encode(value: Any) -> bytes:
         return value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="replace")
+
+
+async def _encode_reply(value: Any) -> bytes:
+    return encode(value) if isinstance(value, bytes | str) else await encode_json(value)
 
 
 @dataclass
@@ -119,7 +124,7 @@ class Call:
         self.reply_headers[CUSTOM_ATTRIBUTES] = f"adapter-version={listed}"[:1024]
 
     async def reply(self, value: Any, status: int = 200, content_type: str = "application/json") -> None:
-        data = encode(value)
+        data = await _encode_reply(value)
         await self._start(status, {"content-type": content_type, "content-length": str(len(data))})
         await self._write(data, last=True)
 
@@ -128,7 +133,7 @@ class Call:
         if self.status is None:
             self.framing = framing
             await self._start(200, {"content-type": _CONTENT_TYPES[framing], "cache-control": "no-cache"})
-        line = encode(value).rstrip(b"\n")
+        line = (await _encode_reply(value)).rstrip(b"\n")
         if framing == "sse":
             line = b"data: " + line.removeprefix(b"data: ").replace(b"\n", b"\ndata: ") + b"\n"
         await self._write(line + b"\n", last=False)

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import uvicorn
+from starlette.types import ASGIApp
 
+from lorahost.api.connections import ConnectionLimits, Connections
 from lorahost.api.request_runner import RequestRunner
 from lorahost.api.routes import build_router
 from lorahost.errors import EngineError
@@ -19,12 +21,36 @@ log = logging.getLogger(__name__)
 # SageMaker kills the container 30 s after SIGTERM.
 DRAIN_SECONDS, USAGE_SECONDS = 24.0, 2.5
 MAX_HEADER_BYTES = 2**16
-# Longer than load balancers keep an idle connection, so that they are the ones to close it.
-_KEEP_ALIVE_SECONDS = 75
 
 
-class _Server(uvicorn.Server):
-    """uvicorn's server without its signal handlers."""
+class HttpServer(uvicorn.Server):
+    """uvicorn's server, with limits on its connections and without its signal handlers."""
+
+    def __init__(self, app: ASGIApp, host: str, port: int, limits: ConnectionLimits) -> None:
+        self._connections = Connections(limits)
+        config = uvicorn.Config(
+            app,
+            host=host,
+            port=port,
+            # Built on h11, as httptools puts no limit on headers.
+            http=self._connections.protocol(),
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+            interface="asgi3",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=1,
+        )
+        super().__init__(config)
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls this ten times a second."""
+        if counter % 5 == 0:
+            self._connections.close_overdue()
+        return await super().on_tick(counter)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -32,29 +58,13 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def run_server(launched: LaunchedEngine) -> None:
+async def run_server(launched: LaunchedEngine, max_connections: int) -> None:
     service = await open_service(launched)
     settings, runner, stopping = service.settings, RequestRunner(service), asyncio.Event()
     signal.setitimer(signal.ITIMER_REAL, 0)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    config = uvicorn.Config(
-        build_router(runner),
-        host=settings.host,
-        port=settings.port,
-        # httptools puts no limit on headers.
-        http="h11",
-        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=1,
-    )
-    server = _Server(config)
+    server = HttpServer(build_router(runner), settings.host, settings.port, ConnectionLimits(max_connections))
     serving = asyncio.create_task(server.serve())
     log.info("Listening on http://%s:%d", settings.host, settings.port)
     while not (stopping.is_set() or serving.done() or service.engine.failure):

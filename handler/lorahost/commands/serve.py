@@ -11,6 +11,7 @@ from types import FrameType
 from lorahost.errors import SettingsError
 from lorahost.settings import Settings
 from lorahost.startup.launch import launch
+from lorahost.startup.open_files import fit_job_queue, raise_open_file_limit
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings) -> None:
     address = _check_address(settings)
     _limit_start_up(settings)
-    with launch(settings) as launched:
+    max_connections = raise_open_file_limit(settings)
+    with launch(fit_job_queue(settings, max_connections)) as launched:
         if launched.limits:
             warn_if_open(settings, address)
         import uvloop
@@ -28,7 +30,7 @@ def serve(settings: Settings) -> None:
         # Not asyncio.run, which at its end waits for threads that a stalled S3 may be holding.
         loop = uvloop.new_event_loop()
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(run_server(launched))
+        loop.run_until_complete(run_server(launched, max_connections))
 
 
 def warn_if_open(settings: Settings, address: str) -> None:

@@ -1,6 +1,6 @@
 """The engine as `service` and `api` see it. This imports no vLLM; `frontend` implements it."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -117,7 +117,8 @@ class Generation(Protocol):
 
     prompt: list[int]
     # The prompt's tokens with their log-probs, from the first step on, if the parameters ask for them.
-    prefill: list[Token]
+    # They are decoded as they are read, which can be done once.
+    prefill: Iterable[Token]
 
     def steps(self) -> AsyncGenerator[Step, None]:
         """Runs the completion. The last step, and no other, has a `finish`."""

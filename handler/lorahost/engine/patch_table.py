@@ -114,6 +114,26 @@ CHAT_REPLY = _row(
     _LARGE_REPLY,
     "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat.chat_completion_full_generator",
 )
+COMPLETION_LOGPROBS = _row(
+    "server",
+    _LARGE_REPLY,
+    "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion._create_completion_logprobs",
+)
+CHAT_LOGPROBS = _row(
+    "server",
+    _LARGE_REPLY,
+    "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat._create_chat_logprobs",
+)
+OUTPUT_PROMPT_LOGPROBS = _row("server", _LARGE_REPLY, "vllm.outputs:RequestOutput.prompt_logprobs")
+_EAGER_LOGPROBS = "Every log-prob is decoded and made an object in the task that handles all outputs"
+LOGPROBS_PROCESSOR = _row("server", _EAGER_LOGPROBS, "vllm.v1.engine.output_processor:LogprobsProcessor")
+SAMPLE_LOGPROBS, PROMPT_LOGPROBS = _rows(
+    "server",
+    _EAGER_LOGPROBS,
+    "vllm.v1.engine.logprobs:LogprobsProcessor.",
+    "_update_sample_logprobs",
+    "_update_prompt_logprobs",
+)
 CHAT_RENDERING = _row(
     "server",
     "Rendering a chat fails with a plain TypeError on some bad messages, which elsewhere means a bug",
@@ -161,6 +181,9 @@ RENDER_JINJA = _row(
     "Nothing limits the time or memory of an adapter's chat template",
     "transformers.tokenization_utils_base:render_jinja_template",
 )
+_OUTLIVES = "The cache would keep an adapter's template or tokenizer after it is unloaded"
+TEMPLATE_VARIABLES = _row("server", _OUTLIVES, "vllm.renderers.hf:_cached_resolve_chat_template_kwargs")
+PROCESSOR_CACHE = _row("server", _OUTLIVES, "vllm.transformers_utils.processor:cached_get_processor")
 
 # Adapters in the workers
 LOAD_LORA_MODEL = _row(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from lorahost.engine.encoded_json import EncodedArray
 from lorahost.errors import LorahostError, MalformedRequest
 
 Formatter = Callable[..., Any]
@@ -87,7 +88,7 @@ class _Reply(dict[str, Any]):
 def _with_attributes(value: Any) -> Any:
     if isinstance(value, dict):
         return _Reply({key: _with_attributes(item) for key, item in value.items()})
-    return [_with_attributes(item) for item in value] if isinstance(value, list) else value
+    return [_with_attributes(item) for item in value] if isinstance(value, list | EncodedArray) else value
 
 
 def _provide_decorators() -> None:

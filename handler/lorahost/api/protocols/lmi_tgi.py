@@ -57,8 +57,8 @@ async def generate_text(
         return [[_completion(own, *pair, one) for one in params] for pair in zip(texts, prompts, strict=True)]
 
     async def complete(completions: list[Completion]) -> Json:
-        await _together(_collect(completion) for completion in completions)
-        return builder.whole(completions)
+        await _together(_collect(builder, completion) for completion in completions)
+        return await builder.whole(completions)
 
     async def with_own_adapter(text: str, ref: AdapterRef | None) -> tuple[Json, str]:
         async with service.lease(ref, call.ticket, call.uses) as own:
@@ -85,9 +85,10 @@ def _completion(lease: Lease, text: str, prompt: list[int], params: GenerationPa
     return Completion(text, lease.session.generation(prompt, params), params.sampling.get("seed"))
 
 
-async def _collect(completion: Completion) -> None:
+async def _collect(builder: ResponseBuilder, completion: Completion) -> None:
     async with aclosing(completion.generation.steps()) as steps:
-        completion.steps = [step async for step in steps]
+        async for step in steps:
+            await builder.add(completion, step)
 
 
 async def _stream(
@@ -96,8 +97,8 @@ async def _stream(
     call.failed_stream = {} if builder.tgi else FAILED_LMI_STREAM
     async with aclosing(completion.generation.steps()) as steps:
         async for step in steps:
-            completion.steps.append(step)
-            await call.emit(framing, await lease.formatters.format_output(builder.line(completion)))
+            line = await builder.line(completion, step)
+            await call.emit(framing, await lease.formatters.format_output(line))
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

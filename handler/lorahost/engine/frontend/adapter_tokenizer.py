@@ -1,20 +1,28 @@
 """Serves an adapter with its own tokenizer, chat template or stop tokens.
 
 vLLM has one of each for an engine. Such an adapter gets a shallow copy of the engine's front end in which
-those are swapped, and everything else is shared.
+those are swapped, and everything else is shared. Nothing is ever shut down: all that the copy brought goes
+with the last reference to it, which a call may hold after the adapter is unloaded.
 """
 
 import copy
 import json
 import tempfile
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import cast
 
 from transformers.utils.chat_template_utils import render_jinja_template
-from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
+from vllm.renderers.hf import (
+    HfRenderer,
+    _cached_resolve_chat_template_kwargs,
+    _resolve_chat_template_kwargs,
+    safe_apply_chat_template,
+)
 from vllm.tokenizers import get_tokenizer
 from vllm.tokenizers.hf import HfTokenizer
 from vllm.utils.async_utils import make_async
@@ -24,12 +32,13 @@ from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.adapters.sources.file_names import GENERATION, TEMPLATE, TOKENIZER
 from lorahost.adapters.text_files import read_chat_templates
 from lorahost.engine import patch_table
+from lorahost.engine.frontend import renderer_caches
 from lorahost.engine.frontend.template_sandbox import TemplateSandbox
 from lorahost.engine.frontend.text_frontend import TextFrontend
 from lorahost.errors import AdapterRefused
 from lorahost.storage.interfaces import disk_errors
 
-# Its `render` is set in the threads that apply adapters' templates.
+# Its `render` and `variables` are set in the threads that apply adapters' templates.
 _thread = threading.local()
 
 
@@ -38,6 +47,14 @@ class _SharedEngine(AsyncLLM):
 
     def __init__(self, llm: AsyncLLM) -> None:
         self.__dict__.update(vars(llm))
+
+    def use_tokenizer(self, tokenizer: HfTokenizer) -> None:
+        self._processor_cache = renderer_caches.own_processor_cache(tokenizer.name_or_path)
+        weakref.finalize(self, renderer_caches.forget, tokenizer.name_or_path)
+        patch_table.LLM_RENDERER.apply_to(self, HfRenderer(self.vllm_config, tokenizer))
+        # A shallow copy, so requests are still entered in the tables where outputs look for them.
+        patch_table.LLM_OUTPUT_PROCESSOR.apply_to(self, copy.copy(self.output_processor))
+        patch_table.OUTPUT_TOKENIZER.apply_to(self.output_processor, self.renderer.tokenizer)
 
     def __del__(self) -> None:
         """Leaves the engine running, where AsyncLLM would shut it down."""
@@ -54,30 +71,25 @@ def adapter_frontend(
             f"{type(base.llm.renderer).__name__}, which takes neither. Set option.tokenizer_mode=hf, or "
             "remove those files from the adapter."
         )
+    template = sandbox.checked_template(adapter)
     llm, options = _SharedEngine(base.llm), dict(base.openai_options)
     base_folder = Path(llm.model_config.model)
     if has_own_tokenizer:
-        _swap_tokenizer(llm, _load_tokenizer(adapter, base_folder, scratch))
+        llm.use_tokenizer(_load_tokenizer(adapter, base_folder, scratch))
     else:
         patch_table.LLM_RENDERER.apply_to(llm, copy.copy(llm.renderer))
     patch_table.LLM_INPUT_PROCESSOR.apply_to(llm, copy.copy(llm.input_processor))
     patch_table.INPUT_RENDERER.apply_to(llm.input_processor, llm.renderer)
     if GENERATION in adapter.files:
         patch_table.INPUT_STOP_TOKENS.apply_to(llm.input_processor, json.loads(adapter.read_file(GENERATION)))
-    template = sandbox.checked_template(adapter)
     # An adapter with only a vocabulary of its own carries a copy of the base's template.
     is_overridden = options["chat_template"] and template == read_chat_templates(base_folder).get("default")
     if template and not is_overridden:
         options["chat_template"] = template
         _render_in_sandbox(llm, sandbox)
+        weakref.finalize(llm, renderer_caches.forget, template)
+        weakref.finalize(llm, sandbox.end_idle_children)
     return replace(base, llm=llm, openai_options=options, has_own_tokenizer=has_own_tokenizer)
-
-
-def _swap_tokenizer(llm: _SharedEngine, tokenizer: HfTokenizer) -> None:
-    patch_table.LLM_RENDERER.apply_to(llm, HfRenderer(llm.vllm_config, tokenizer))
-    # A shallow copy, so requests are still entered in the tables where the engine's outputs look for them.
-    patch_table.LLM_OUTPUT_PROCESSOR.apply_to(llm, copy.copy(llm.output_processor))
-    patch_table.OUTPUT_TOKENIZER.apply_to(llm.output_processor, llm.renderer.tokenizer)
 
 
 def _load_tokenizer(adapter: PreparedAdapter, base_folder: Path, scratch: Path) -> HfTokenizer:
@@ -94,7 +106,9 @@ def _load_tokenizer(adapter: PreparedAdapter, base_folder: Path, scratch: Path) 
 def _render_in_sandbox(llm: _SharedEngine, sandbox: TemplateSandbox) -> None:
     """Gives this front end a thread of its own for chat templates, in which Jinja runs in the sandbox."""
     patch_table.RENDER_JINJA.apply(_render_jinja_template)
-    own_thread = ThreadPoolExecutor(1, "template", setattr, (_thread, "render", sandbox.render))
+    patch_table.TEMPLATE_VARIABLES.apply(_template_variables)
+    own = {"render": sandbox.render, "variables": lru_cache(4)(_resolve_chat_template_kwargs)}
+    own_thread = ThreadPoolExecutor(1, "template", lambda: vars(_thread).update(own))
     patch_table.APPLY_CHAT_TEMPLATE.apply_to(
         llm.renderer, make_async(safe_apply_chat_template, executor=own_thread)
     )
@@ -102,3 +116,7 @@ def _render_in_sandbox(llm: _SharedEngine, sandbox: TemplateSandbox) -> None:
 
 def _render_jinja_template(**arguments: object) -> object:
     return getattr(_thread, "render", render_jinja_template)(**arguments)
+
+
+def _template_variables(template: str) -> object:
+    return getattr(_thread, "variables", _cached_resolve_chat_template_kwargs)(template)

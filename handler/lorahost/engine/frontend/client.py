@@ -19,9 +19,11 @@ from lorahost.engine import messages, patch_table
 from lorahost.engine.frontend.adapter_tokenizer import adapter_frontend
 from lorahost.engine.frontend.fair_rendering import render_in_turns
 from lorahost.engine.frontend.first_request import answer_first_request
+from lorahost.engine.frontend.frontend_collector import FrontendCollector
 from lorahost.engine.frontend.output_queue import yield_between_steps
 from lorahost.engine.frontend.request_submitter import Caller
 from lorahost.engine.frontend.sequence_feeder import SequenceFeeder
+from lorahost.engine.frontend.packed_logprobs import pack_logprobs
 from lorahost.engine.frontend.session import VllmSession
 from lorahost.engine.frontend.template_sandbox import TemplateSandbox
 from lorahost.engine.frontend.text_frontend import TextFrontend, base_frontend
@@ -71,6 +73,7 @@ class VllmEngine:
         """Starts reading the engine's outputs, and tries it. Call it once, in the loop that will use it."""
         yield_between_steps(self._llm.engine_core)
         self._feeder = SequenceFeeder(self._llm)
+        pack_logprobs()
         self._llm._run_output_handler()
         await self._llm.get_supported_tasks()
         if set(await self._ask_workers(messages.GetVersion())) != {__version__}:
@@ -83,6 +86,7 @@ class VllmEngine:
                 f"The model loaded, but cannot answer on this device in {self.dtype}: {self.failure or error}"
             ) from None
         render_in_turns(self._llm)
+        self._collector = FrontendCollector()
 
     def close(self) -> None:
         # vLLM kills the workers one by one, and fails on one that has ended meanwhile. The workers that
@@ -141,7 +145,8 @@ class VllmEngine:
         return adapter
 
     async def unload(self, adapter: HostAdapterHandle) -> None:
-        self._own_frontends.pop(adapter.lora_id, None)
+        if adapter.lora_id in self._own_frontends:
+            self._collector.release(self._own_frontends.pop(adapter.lora_id))
         await self._ask_workers(messages.UnloadAdapter(adapter.lora_id))
 
     async def pin(

@@ -28,7 +28,7 @@ class VllmGeneration:
         self, submitter: RequestSubmitter, frontend: TextFrontend, prompt: list[int], params: GenerationParams
     ) -> None:
         self.prompt = prompt
-        self.prefill: list[Token] = []
+        self.prefill: Iterable[Token] = ()
         self._submitter, self._frontend, self._params = submitter, frontend, params
         self._special = frontend.special_ids
         self._text = Detokenizer(frontend.tokenizer, prompt)
@@ -94,10 +94,10 @@ class VllmGeneration:
             return None
         return "length" if vllms_reason == "length" else "eos_token"
 
-    def _prefill(self, positions: Iterable[_Scores | None]) -> list[Token]:
+    def _prefill(self, positions: Iterable[_Scores | None]) -> Iterable[Token]:
         text = Detokenizer(self._frontend.tokenizer, [])
         pairs = zip(self.prompt, positions, strict=True)
-        return [self._token(token, text.add(token), scores or {}) for token, scores in pairs]
+        return (self._token(token, text.add(token), scores or {}) for token, scores in pairs)
 
     def _token(self, token: int, text: str, scores: _Scores) -> Token:
         logprob = max(scores[token].logprob, _IMPOSSIBLE) if token in scores else None

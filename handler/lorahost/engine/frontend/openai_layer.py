@@ -5,20 +5,22 @@ import copy
 import json
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionLogProbs, ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionLogProbs, CompletionRequest
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from lorahost.engine import patch_table
-from lorahost.engine.frontend.openai_serving import ChatServing, CompletionServing, LargeReply
+from lorahost.engine.frontend.openai_logprobs import DeferredLogprobs
+from lorahost.engine.frontend.openai_serving import ChatServing, CompletionServing, PartialReply
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
-from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
+from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, validation_errors
 from lorahost.errors import GenerationFailed, InvalidRequest
 from lorahost.text import Json
 
@@ -72,6 +74,7 @@ class VllmOpenAIRequest:
     layer: OpenAILayer
     submitter: RequestSubmitter
     model_name: str
+    _logprobs: DeferredLogprobs = field(default_factory=DeferredLogprobs)
 
     @property
     def choices(self) -> int:
@@ -91,8 +94,7 @@ class VllmOpenAIRequest:
             raise asyncio.CancelledError
         if isinstance(reply, AsyncGenerator):
             return self._chunks(reply)
-        with engine_errors():
-            dumped = await reply.dump() if isinstance(reply, LargeReply) else reply.model_dump()
+        dumped = await self._complete(reply) if isinstance(reply, PartialReply) else reply.model_dump()
         if "error" not in dumped:
             return dumped
         if dumped["error"]["code"] >= 500:
@@ -105,7 +107,25 @@ class VllmOpenAIRequest:
         patch_table.SERVED_NAMES.apply_to(models, [BaseModelPath(self.model_name, self.model_name)])
         patch_table.SERVING_MODELS.apply_to(serving, models)
         patch_table.SERVING_ENGINE.apply_to(serving, self.submitter)
+        if isinstance(shared, ChatServing):
+            defer = partial(self._logprobs.defer, ChatCompletionLogProbs, shared._create_chat_logprobs)
+            patch_table.CHAT_LOGPROBS.apply_to(serving, defer)
+        else:
+            defer = partial(self._logprobs.defer, CompletionLogProbs, shared._create_completion_logprobs)
+            patch_table.COMPLETION_LOGPROBS.apply_to(serving, defer)
         return serving
+
+    async def _complete(self, built: PartialReply) -> Json:
+        reply = built.reply.model_dump()
+        if "error" in reply:
+            return reply
+        is_chat = isinstance(self.request, ChatCompletionRequest)
+        for index, choice in enumerate(reply["choices"]):
+            await self._logprobs.fill(choice, None if is_chat else built.prompts[index])
+        for owner, prompt in zip([reply] if is_chat else reply["choices"], built.prompts, strict=True):
+            if prompt is not None:
+                owner["prompt_logprobs"] = await self._logprobs.prompt_logprobs(prompt)
+        return reply
 
     async def _chunks(self, events: AsyncGenerator[str, None]) -> AsyncGenerator[Json, None]:
         async with aclosing(events):
@@ -115,4 +135,6 @@ class VllmOpenAIRequest:
                     if "error" in chunk:
                         # By now only the submitter can refuse a request, so any other error is a bug.
                         raise self.submitter.failure or RuntimeError("vLLM's stream failed, and logged why.")
+                    for choice in chunk["choices"]:
+                        await self._logprobs.fill(choice)
                     yield chunk

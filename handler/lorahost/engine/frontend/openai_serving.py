@@ -1,11 +1,8 @@
-"""Subclasses of vLLM's OpenAI classes. They build a reply with many log-probs outside the event loop."""
+"""Subclasses of vLLM's OpenAI classes. They leave prompts' log-probs out of the replies that they build."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -14,44 +11,32 @@ from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.outputs import RequestOutput
 
 from lorahost.engine import patch_table
+from lorahost.engine.frontend.openai_logprobs import Positions
 from lorahost.engine.frontend.vllm_errors import validation_errors
 from lorahost.errors import InvalidRequest
-from lorahost.text import Json
-
-_FEW_SCORED_TOKENS = 256
-# One thread, as each further one would take a share of the interpreter from the event loop.
-_builder = ThreadPoolExecutor(1, "replies")
 
 
-@dataclass(frozen=True)
-class LargeReply:
-    """A reply that is yet to be built. It passes through vLLM's code in place of the reply itself."""
+class PartialReply(NamedTuple):
+    """A reply without its prompts' log-probs, and those. It passes through vLLM's code as the reply would."""
 
-    build: Callable[[], BaseModel]
-
-    async def dump(self) -> Json:
-        return await asyncio.get_running_loop().run_in_executor(_builder, self._dump)
-
-    def _dump(self) -> Json:
-        reply = self.build()
-        # A choice at a time, as pydantic lets no other thread run while it dumps.
-        choices = [choice.model_dump() for choice in getattr(reply, "choices", ())]
-        return reply.model_dump(exclude={"choices"}) | {"choices": choices}
+    reply: BaseModel
+    # For each choice of a completion, or for a chat as a whole.
+    prompts: list[Positions | None]
 
 
 class CompletionServing(OpenAIServingCompletion):
-    """vLLM's completions, which may answer with a `LargeReply`."""
+    """vLLM's completions, which answer with a `PartialReply`."""
 
     @patch_table.COMPLETION_REPLY.overrides
     def request_output_to_completion_response(  # type: ignore[override]
         self, results: list[RequestOutput], *others: Any
-    ) -> BaseModel | LargeReply:
-        build = partial(super().request_output_to_completion_response, results, *others)
-        return LargeReply(build) if _is_large(results) else build()
+    ) -> PartialReply:
+        prompts = [prompt for one in results for prompt in [_take_prompt_logprobs(one)] * len(one.outputs)]
+        return PartialReply(super().request_output_to_completion_response(results, *others), prompts)
 
 
 class ChatServing(OpenAIServingChat):
-    """vLLM's chat completions, which may answer with a `LargeReply`."""
+    """vLLM's chat completions, which answer with a `PartialReply`."""
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
@@ -84,11 +69,11 @@ class ChatServing(OpenAIServingChat):
         outputs: AsyncIterator[RequestOutput],
         *others: Any,
         **named: Any,
-    ) -> BaseModel | LargeReply:
+    ) -> PartialReply:
         results = [output async for output in outputs]
-        # With the outputs collected, vLLM's coroutine never suspends, so it can run in another thread.
-        build = partial(super().chat_completion_full_generator, request, _replay(results), *others, **named)
-        return LargeReply(lambda: asyncio.run(build())) if _is_large(results) else await build()
+        prompts = [_take_prompt_logprobs(result) for result in results]
+        reply = await super().chat_completion_full_generator(request, _replay(results), *others, **named)
+        return PartialReply(reply, prompts[-1:])
 
 
 def _has_images(request: ChatCompletionRequest) -> bool:
@@ -97,12 +82,12 @@ def _has_images(request: ChatCompletionRequest) -> bool:
     return any(isinstance(part, dict) and "image_url" in part for part in parts)
 
 
-async def _replay(results: Sequence[RequestOutput]) -> AsyncIterator[RequestOutput]:
+async def _replay(results: list[RequestOutput]) -> AsyncIterator[RequestOutput]:
     for result in results:
         yield result
 
 
-def _is_large(results: Sequence[RequestOutput]) -> bool:
-    in_prompts = sum(len(result.prompt_logprobs or ()) for result in results)
-    in_choices = sum(len(choice.logprobs or ()) for result in results for choice in result.outputs)
-    return in_prompts + in_choices > _FEW_SCORED_TOKENS
+def _take_prompt_logprobs(result: RequestOutput) -> Positions | None:
+    if (taken := result.prompt_logprobs) is not None:
+        patch_table.OUTPUT_PROMPT_LOGPROBS.apply_to(result, [])
+    return taken

@@ -45,7 +45,11 @@ class OutputQueue:
 
     def _put(self, output: RequestOutput | Exception) -> None:
         last = self._outputs[-1] if self._outputs else None
-        if self._room and isinstance(last, RequestOutput) and isinstance(output, RequestOutput):
+        if isinstance(last, Exception):
+            # Nothing after a failure is ever read.
+            return
+        # A merge would lose the prompt's log-probs, which come with each choice's first output.
+        if self._room and last and isinstance(output, RequestOutput) and not output.prompt_logprobs:
             last.add(output, aggregate=True)
             self._room -= 1
         else:

@@ -1,6 +1,5 @@
 """The one way by which a request reaches the engine, also a request of vLLM's OpenAI layer."""
 
-import math
 import uuid
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -14,8 +13,10 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.stats import RequestStateStats
 
+from lorahost.engine.frontend.logprob_limit import LogprobLimit
 from lorahost.engine.frontend.output_queue import OutputQueue
 from lorahost.engine.frontend.sequence_feeder import SequenceFeeder, Submission
+from lorahost.engine.frontend.packed_logprobs import has_nan
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
 from lorahost.engine.interface import SequenceGate, TokenUsage
 from lorahost.errors import GenerationFailed, InvalidRequest, LorahostError
@@ -54,6 +55,7 @@ class RequestSubmitter:
         self.failure: LorahostError | None = None
         self._llm, self._lora, self._limits, self._caller = llm, lora, limits, caller
         self._running: set[str] = set()
+        self._logprobs = LogprobLimit(limits.vocab_size)
         self._closed = False
 
     async def generate(
@@ -69,6 +71,7 @@ class RequestSubmitter:
         options["lora_request"] = self._lora
         try:
             self._check(token_ids, sampling)
+            self._logprobs.count_prompt(len(token_ids), sampling)
             self._running.add(request_id)
             self.usages.append(usage := usage or TokenUsage())
             if caller := self._caller:
@@ -76,6 +79,7 @@ class RequestSubmitter:
             with validation_errors():
                 collector = await self._llm.add_request(request_id, prompt, sampling, **options)
             outputs, statistics = OutputQueue(collector), self._statistics(request_id)
+            self._logprobs.count_outputs(self._llm.output_processor, request_id, collector)
             with engine_errors():
                 while request_id in self._running:
                     output = await outputs.next()
@@ -157,11 +161,8 @@ class RequestSubmitter:
 
 
 def _check_output(output: RequestOutput, statistics: list[RequestStateStats | None]) -> None:
-    prompt_scores = (
-        score for position in output.prompt_logprobs or () for score in (position or {}).values()
-    )
     is_corrupted = any(own and own.is_corrupted for own in [output.metrics, *statistics])
-    if is_corrupted or any(math.isnan(score.logprob) for score in prompt_scores):
+    if is_corrupted or has_nan(output.prompt_logprobs):
         raise GenerationFailed(
             "The model's numbers overflowed on this request. If option.dtype is float16, use bfloat16, "
             "or use an adapter with smaller weights."

@@ -40,6 +40,10 @@ class TemplateSandbox:
         """Runs transformers' `render_jinja_template`. Raises TemplateError."""
         return self._run(RenderJob(RENDER_SECONDS, arguments))
 
+    def end_idle_children(self) -> None:
+        """Frees the templates that they have compiled, which count against every tenant's limit of memory."""
+        self._idle.clear()
+
     def close(self) -> None:
         self._fork_server.close()
 

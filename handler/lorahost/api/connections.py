@@ -1,0 +1,174 @@
+"""HTTP connections: how long each may wait for its client, and which one is closed when there are too many.
+
+uvicorn times only the silence after a reply. A client could otherwise hold a socket, and a reply, for ever.
+"""
+
+import asyncio
+import socket
+import struct
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+import h11
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+# What the kernel may hold of a reply. With its usual megabytes, a slow reader would look like a stalled one.
+_KERNEL_UNSENT_BYTES = 2**17
+
+
+@dataclass(frozen=True)
+class ConnectionLimits:
+    """The limits on a server's connections."""
+
+    max_connections: int
+    # The time for a request's head, and the longest pause in a body or in the reading of a reply.
+    stall_seconds: float = 30
+    # Longer than load balancers keep an idle connection, so that they are the ones to close it.
+    keep_alive_seconds: int = 75
+    min_bytes_per_second: int = 1000
+
+
+class _State(Enum):
+    """What a connection is waiting for."""
+
+    NEXT_REQUEST = auto()
+    HEAD = auto()
+    BODY = auto()
+    # The rest of a body whose request has been answered.
+    UNWANTED_BODY = auto()
+    APPLICATION = auto()
+    READER = auto()
+
+
+class Connections:
+    """A server's connections that are waiting for their clients."""
+
+    def __init__(self, limits: ConnectionLimits) -> None:
+        self.limits = limits
+        # Both have the longest wait first. To close an idle one loses no work.
+        self.idle: OrderedDict[Connection, None] = OrderedDict()
+        self.transferring: OrderedDict[Connection, None] = OrderedDict()
+
+    def protocol(self) -> type[asyncio.Protocol]:
+        """The value for uvicorn's `http` option."""
+        return partial(Connection, self)  # type: ignore[return-value]
+
+    def close_overdue(self) -> None:
+        """Call this several times within `stall_seconds`."""
+        for connection in [*self.idle, *self.transferring]:
+            if connection.is_overdue():
+                connection.abort()
+
+    def make_room(self) -> None:
+        """Closes the longest idle connection, or the oldest transfer if only a few are idle.
+
+        Those few are spared because they may be new callers whose requests are yet to be read.
+        """
+        few_are_idle = len(self.idle) <= max(1, self.limits.max_connections // 8)
+        next(iter(self.transferring if few_are_idle and self.transferring else self.idle)).abort()
+
+
+class Connection(H11Protocol):
+    """uvicorn's HTTP/1.1 connection, with a deadline whenever it waits for its client.
+
+    Each byte of a body or reply puts the deadline off a little, as in Apache's mod_reqtimeout.
+    """
+
+    def __init__(self, pool: Connections, **arguments: object) -> None:
+        super().__init__(**arguments)  # type: ignore[arg-type]
+        self._pool, self._limits = pool, pool.limits
+        self._state = _State.APPLICATION
+        self._deadline = 0.0
+        self._unsent = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        with suppress(OSError):
+            own = transport.get_extra_info("socket")
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
+        self._update()
+        if len(self.connections) > self._limits.max_connections:
+            self._pool.make_room()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        # uvicorn leaves its timer running after an error, and the timer keeps this object.
+        self._unset_keepalive_if_required()
+        self._enter(_State.APPLICATION)
+
+    def data_received(self, data: bytes) -> None:
+        if self._state is _State.BODY:
+            self._extend_deadline(len(data))
+        super().data_received(data)
+        self._update()
+
+    def on_response_complete(self) -> None:
+        self._enter(_State.APPLICATION)
+        super().on_response_complete()
+        self._update()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._update()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._enter(_State.APPLICATION)
+        self._update()
+
+    def timeout_keep_alive_handler(self) -> None:
+        """Leaves this to the deadline, which counts from when the client has taken all of the reply."""
+
+    def is_overdue(self) -> bool:
+        self._update()
+        if self._state is _State.BODY and (self.flow.read_paused or self.cycle.waiting_for_100_continue):
+            # The application has not asked for more, so the client is not at fault.
+            self._deadline = self.loop.time() + self._limits.stall_seconds
+        return self._state is not _State.APPLICATION and self.loop.time() > self._deadline
+
+    def abort(self) -> None:
+        """Closes the connection at once, and drops what is unsent."""
+        if self._state is _State.READER:
+            own = socket.socket(fileno=self.transport.get_extra_info("socket").fileno())
+            with suppress(OSError):
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                # uvloop ignores `abort` on a transport that is flushing to close. This fails that write.
+                own.shutdown(socket.SHUT_RDWR)
+            own.detach()
+        self.transport.abort()
+        self.connections.discard(self)
+        self._enter(_State.APPLICATION)
+
+    def _update(self) -> None:
+        if self not in self.connections:
+            return
+        unsent = self.transport.get_write_buffer_size()
+        if (state := _State.READER if unsent else self._reading_state()) is not self._state:
+            self._enter(state)
+        elif unsent < self._unsent:
+            self._extend_deadline(self._unsent - unsent)
+        self._unsent = unsent
+
+    def _reading_state(self) -> _State:
+        if self.conn.their_state is h11.IDLE:
+            return _State.NEXT_REQUEST if self.cycle and not self.conn.trailing_data[0] else _State.HEAD
+        if self.conn.their_state is h11.SEND_BODY:
+            return _State.UNWANTED_BODY if self.cycle.response_complete else _State.BODY
+        return _State.APPLICATION
+
+    def _enter(self, state: _State) -> None:
+        limits, pool = self._limits, self._pool
+        self._state = state
+        seconds = limits.keep_alive_seconds if state is _State.NEXT_REQUEST else limits.stall_seconds
+        self._deadline = self.loop.time() + seconds
+        pool.idle.pop(self, None)
+        pool.transferring.pop(self, None)
+        if state is not _State.APPLICATION:
+            (pool.transferring if state in (_State.BODY, _State.READER) else pool.idle)[self] = None
+
+    def _extend_deadline(self, size: int) -> None:
+        earned = self._deadline + size / self._limits.min_bytes_per_second
+        self._deadline = min(earned, self.loop.time() + self._limits.stall_seconds)
