@@ -5,6 +5,7 @@ import inspect
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -40,7 +41,7 @@ def test_a_worker_that_ends_as_vllm_kills_it_does_not_fail_the_shutdown():
         asked.append(timeout)
         raise psutil.NoSuchProcess(1)
 
-    VllmEngine.close(SimpleNamespace(_llm=SimpleNamespace(shutdown=shutdown)))
+    VllmEngine.close(SimpleNamespace(_llm=SimpleNamespace(shutdown=shutdown), _grammars=Mock()))
     assert len(asked) == 1
 
 
@@ -171,6 +172,7 @@ def test_nothing_is_written_into_another_object_without_a_row():
         "calls.is_for_image",
         "env.cores",
         "env.threads",
+        "grammar.is_slow",
         "manager.pins",
         "packed.members",
         "packed.vectors",
@@ -181,8 +183,9 @@ def test_nothing_is_written_into_another_object_without_a_row():
         "usage.cached",
         "usage.generated",
     }
-    # What a replacement does in place of the function that it replaces, and one field of a request.
+    # What a replacement does in place of the function that it replaces, and fields of a request.
     data = {
+        "for_engine.structured_outputs",
         "layer.cpu_linear",
         "layer.dequantised",
         "packed.data",

@@ -151,6 +151,33 @@ SERVED_NAMES = _row(
     "server", _OWN_SERVING, "vllm.entrypoints.openai.models.serving:OpenAIServingModels.base_model_paths"
 )
 
+# Structured output
+_GRAMMAR_CHECK = "A caller's grammar is parsed in the event loop, for as long as that takes"
+INPUT_GRAMMAR_CHECK = _row(
+    "server", _GRAMMAR_CHECK, "vllm.v1.engine.input_processor:InputProcessor.structured_outputs_config"
+)
+STRUCTURAL_TAG_CHECK = _row(
+    "server", _GRAMMAR_CHECK, "vllm.entrypoints.generate.base.protocol:validate_structural_tag_payload"
+)
+GRAMMAR_BESIDE_TOOLS_CHECK = _row("server", _GRAMMAR_CHECK, "vllm.parser.abstract_parser:_xgrammar_supports")
+GRAMMAR_INIT, GRAMMAR_BACKEND = _rows(
+    "engine",
+    "Grammars are compiled and matched in the engine's threads, where nothing can limit or stop them",
+    "vllm.v1.structured_output:StructuredOutputManager.",
+    "grammar_init",
+    "backend",
+)
+_LATE_MASK = "Every step waits for the slowest token mask of its batch"
+SCHEDULE, SCHEDULE_WAITING, GRAMMAR_BITMASK = _rows(
+    "engine",
+    _LATE_MASK,
+    "vllm.v1.core.sched.scheduler:Scheduler.",
+    "schedule",
+    "_handle_blocked_waiting_request",
+    "get_grammar_bitmask",
+)
+NEXT_ELIGIBLE_STEP = _row("engine", _LATE_MASK, "vllm.v1.request:Request.next_decode_eligible_step")
+
 # An adapter's own tokenizer, stop tokens and chat template
 _OWN_TOKENIZER = (
     "vLLM has one tokenizer and one set of stop tokens; an adapter with its own gets copies of these"

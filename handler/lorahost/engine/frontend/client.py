@@ -20,6 +20,7 @@ from lorahost.engine.frontend.adapter_tokenizer import adapter_frontend
 from lorahost.engine.frontend.fair_rendering import render_in_turns
 from lorahost.engine.frontend.first_request import answer_first_request
 from lorahost.engine.frontend.frontend_collector import FrontendCollector
+from lorahost.engine.frontend.grammar_pool import GrammarPool
 from lorahost.engine.frontend.output_queue import yield_between_steps
 from lorahost.engine.frontend.request_submitter import Caller
 from lorahost.engine.frontend.sequence_feeder import SequenceFeeder
@@ -32,6 +33,7 @@ from lorahost.engine.interface import AdapterCounts, BatchLimits, DamagedFile, H
 from lorahost.engine.worker_env import WorkerEnv
 from lorahost.errors import ChildFailed, EngineError, LorahostError, NoRoom
 from lorahost.settings import Settings
+from lorahost.settings.environment import variable
 
 # vLLM numbers the dummy adapters of its warm-up from 1.
 _FIRST_LORA_ID = 1_000_000
@@ -51,6 +53,7 @@ class VllmEngine:
         self._env, self._settings = env, settings
         self._lora_ids = itertools.count(_FIRST_LORA_ID)
         self._sandbox = TemplateSandbox()
+        self._grammars = GrammarPool(config, fork=variable("VLLM_WORKER_MULTIPROC_METHOD") == "fork")
         # By LoRA id, for the loaded adapters that have files of their own.
         self._own_frontends: dict[int, TextFrontend] = {}
         try:
@@ -78,7 +81,7 @@ class VllmEngine:
         await self._llm.get_supported_tasks()
         if set(await self._ask_workers(messages.GetVersion())) != {__version__}:
             raise EngineError("A vLLM worker runs without lorahost's plugin. Install lorahost with pip.")
-        self._base_frontend = base_frontend(self._llm, self._settings)
+        self._base_frontend = base_frontend(self._llm, self._settings, self._grammars)
         try:
             await answer_first_request(self._base_frontend, with_image=self._settings.images)
         except LorahostError as error:
@@ -89,6 +92,7 @@ class VllmEngine:
         self._collector = FrontendCollector()
 
     def close(self) -> None:
+        self._grammars.close()
         # vLLM kills the workers one by one, and fails on one that has ended meanwhile. The workers that
         # it then leaves have had SIGTERM, and end with this process at the latest.
         with suppress(psutil.NoSuchProcess):

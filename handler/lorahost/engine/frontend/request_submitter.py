@@ -17,6 +17,9 @@ from lorahost.engine.frontend.logprob_limit import LogprobLimit
 from lorahost.engine.frontend.output_queue import OutputQueue
 from lorahost.engine.frontend.sequence_feeder import SequenceFeeder, Submission
 from lorahost.engine.frontend.packed_logprobs import has_nan
+from lorahost.engine.frontend.grammar_pool import GrammarPool
+from lorahost.engine.frontend.output_queue import OutputQueue
+from lorahost.engine.frontend.sampling_limits import check_sampling_limits
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
 from lorahost.engine.interface import SequenceGate, TokenUsage
 from lorahost.errors import GenerationFailed, InvalidRequest, LorahostError
@@ -47,7 +50,12 @@ class RequestSubmitter:
     """
 
     def __init__(
-        self, llm: AsyncLLM, lora: LoRARequest | None, limits: RequestLimits, caller: Caller | None = None
+        self,
+        llm: AsyncLLM,
+        lora: LoRARequest | None,
+        limits: RequestLimits,
+        grammars: GrammarPool,
+        caller: Caller | None = None,
     ) -> None:
         # One for each request.
         self.usages: list[TokenUsage] = []
@@ -57,6 +65,7 @@ class RequestSubmitter:
         self._running: set[str] = set()
         self._logprobs = LogprobLimit(limits.vocab_size)
         self._closed = False
+        self._grammars = grammars
 
     async def generate(
         self,
@@ -70,23 +79,27 @@ class RequestSubmitter:
         request_id, token_ids = uuid.uuid4().hex, cast(list[int], prompt.get("prompt_token_ids", []))
         options["lora_request"] = self._lora
         try:
+            check_sampling_limits(sampling, self.input_processor)
             self._check(token_ids, sampling)
             self._logprobs.count_prompt(len(token_ids), sampling)
-            self._running.add(request_id)
-            self.usages.append(usage := usage or TokenUsage())
-            if caller := self._caller:
-                caller.feeder.expect(request_id, Submission(caller.tenant, caller.gate, usage))
-            with validation_errors():
-                collector = await self._llm.add_request(request_id, prompt, sampling, **options)
-            outputs, statistics = OutputQueue(collector), self._statistics(request_id)
-            self._logprobs.count_outputs(self._llm.output_processor, request_id, collector)
-            with engine_errors():
-                while request_id in self._running:
-                    output = await outputs.next()
-                    _check_output(output, statistics)
-                    if output.finished:
-                        self._running.discard(request_id)
-                    yield output
+            async with self._grammars.compiled(sampling, self.input_processor) as sampling:
+                if self._closed:
+                    raise GenerationFailed("The call has ended.")
+                self._running.add(request_id)
+                self.usages.append(usage := usage or TokenUsage())
+                if caller := self._caller:
+                    caller.feeder.expect(request_id, Submission(caller.tenant, caller.gate, usage))
+                with validation_errors():
+                    collector = await self._llm.add_request(request_id, prompt, sampling, **options)
+                outputs, statistics = OutputQueue(collector), self._statistics(request_id)
+                self._logprobs.count_outputs(self._llm.output_processor, request_id, collector)
+                with engine_errors():
+                    while request_id in self._running:
+                        output = await outputs.next()
+                        _check_output(output, statistics)
+                        if output.finished:
+                            self._running.discard(request_id)
+                        yield output
         except LorahostError as error:
             self.failure = error
             raise
@@ -129,8 +142,6 @@ class RequestSubmitter:
 
     def _check(self, prompt: list[int], sampling: SamplingParams) -> None:
         limits, ids = self._limits, list(prompt)
-        if self._closed:
-            raise GenerationFailed("The call has ended.")
         if len(ids) > limits.max_input_tokens:
             raise InvalidRequest(
                 f"The prompt has {len(ids)} tokens, and this server takes {limits.max_input_tokens}. "

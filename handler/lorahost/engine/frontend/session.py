@@ -27,7 +27,7 @@ class VllmSession:
             lora = LoRARequest(f"{name}@{prepared.digest}", adapter.lora_id, str(prepared.path))
         has_base_vocabulary = vocab_size == frontend.base_vocab_size and not frontend.has_own_tokenizer
         limits = RequestLimits(frontend.max_input_tokens, vocab_size, has_base_vocabulary)
-        self._submitter = RequestSubmitter(frontend.llm, lora, limits, caller)
+        self._submitter = RequestSubmitter(frontend.llm, lora, limits, frontend.grammars, caller)
 
     @property
     def tokenizer(self) -> TokenizerLike | None:

@@ -8,6 +8,8 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers import TokenizerLike
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from lorahost.engine.frontend.grammar_checks import skip_grammar_checks
+from lorahost.engine.frontend.grammar_pool import GrammarPool
 from lorahost.engine.frontend.openai_layer import OpenAILayer
 from lorahost.engine.frontend.vllm_errors import validation_errors
 from lorahost.engine.option_values import openai_values
@@ -27,6 +29,7 @@ class TextFrontend:
     # Without the ids that are reserved for adapters' added tokens.
     base_vocab_size: int
     max_input_tokens: int
+    grammars: GrammarPool
     has_own_tokenizer: bool = False
 
     @property
@@ -43,7 +46,8 @@ class TextFrontend:
         return OpenAILayer(self.llm, self.openai_options)
 
 
-def base_frontend(llm: AsyncLLM, settings: Settings) -> TextFrontend:
+def base_frontend(llm: AsyncLLM, settings: Settings, grammars: GrammarPool) -> TextFrontend:
+    skip_grammar_checks(llm.input_processor)
     slot_config = SlotConfig.of(llm.vllm_config.additional_config)
     vocab_size = slot_config.vocab_size if slot_config else llm.model_config.get_vocab_size()
     longest = llm.model_config.max_model_len - 1
@@ -55,7 +59,7 @@ def base_frontend(llm: AsyncLLM, settings: Settings) -> TextFrontend:
                 template = settings.folder / template
             options["chat_template"] = load_chat_template(template or None)
             frontend = TextFrontend(
-                llm, options, vocab_size, min(settings.max_input_tokens or longest, longest)
+                llm, options, vocab_size, min(settings.max_input_tokens or longest, longest), grammars
             )
             # Built now, so that bad options stop start-up.
             _ = frontend.openai

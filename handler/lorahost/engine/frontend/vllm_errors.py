@@ -11,7 +11,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import GenerationError, GracefulHTTPError, VLLMClientError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from lorahost.engine.frontend import template_sandbox
+from lorahost.engine.frontend import fair_rendering, template_sandbox
 from lorahost.errors import (
     EngineError,
     GenerationFailed,
@@ -63,7 +63,8 @@ def validation_errors(*also: type[Exception]) -> Iterator[None]:
 
 def _raised_by_a_check(error: Exception) -> bool:
     """Whether we called vLLM or a schema, with no lorahost frame between that call and the raise."""
-    packages = (module.partition(".")[0] for module in _modules(error))
+    # That module only passes on what vLLM's threads raise.
+    packages = (one.partition(".")[0] for one in _modules(error) if one != fair_rendering.__name__)
     called = list(dropwhile(lambda package: package in ("lorahost", "contextlib"), packages))
     return bool(called) and called[0] in ("vllm", "pydantic") and "lorahost" not in called
 

@@ -20,6 +20,7 @@ from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 from lorahost.engine import devices, patch_table
 from lorahost.engine.patch import Patch
 from lorahost.engine.worker.compile_key import hash_models_without_their_path
+from lorahost.engine.worker.grammar_scheduling import schedule_around_grammars
 from lorahost.engine.worker.lora.context import LoRAContext
 from lorahost.engine.worker.lora.slot_manager import SlotManager
 from lorahost.engine.worker.per_layer_embeddings import look_up_per_layer_embeddings
@@ -48,6 +49,7 @@ def install() -> None:
     patch_table.KV_CACHE_ZEROING.apply(property(lambda _: True))
     look_up_per_layer_embeddings()
     hash_models_without_their_path()
+    schedule_around_grammars()
     activities = (
         "compiling the model if need be, and sizing the KV cache",
         "warming up, and capturing any CUDA graphs",

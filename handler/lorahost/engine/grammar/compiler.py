@@ -1,0 +1,108 @@
+"""Checks and compiles a grammar with vLLM's own backends. This runs only in a grammar process."""
+
+import re
+from contextlib import suppress
+from typing import cast
+
+import torch
+from llguidance import regex_to_lark
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMClientError
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.tokenizers import TokenizerLike, cached_tokenizer_from_config
+from vllm.v1.structured_output.backend_guidance import GuidanceBackend, GuidanceGrammar
+from vllm.v1.structured_output.backend_lm_format_enforcer import LMFormatEnforcerBackend
+from vllm.v1.structured_output.backend_outlines import OutlinesBackend
+from vllm.v1.structured_output.backend_types import (
+    StructuredOutputBackend,
+    StructuredOutputGrammar,
+    StructuredOutputOptions,
+)
+from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
+from vllm.v1.structured_output.request import get_structured_output_key
+
+from lorahost.errors import InvalidRequest
+
+_BACKENDS: dict[str, type[StructuredOutputBackend]] = {
+    "xgrammar": XgrammarBackend,
+    "guidance": GuidanceBackend,
+    "outlines": OutlinesBackend,
+    "lm-format-enforcer": LMFormatEnforcerBackend,
+}
+_RAISED_BY_GRAMMARS = (VLLMClientError, ValueError, RuntimeError, TypeError, LookupError, AttributeError)
+_REPEATED_GROUP = re.compile(r"\)[*+{]")
+
+
+class Matcher:
+    """One sequence's position in a grammar, and the mask of the tokens that may come next."""
+
+    def __init__(self, grammar: StructuredOutputGrammar, vocab_size: int, stop_ids: set[int]) -> None:
+        self._grammar, self._stop_ids = grammar, stop_ids
+        if isinstance(grammar, GuidanceGrammar):
+            vocab_size = grammar.ll_tokenizer.vocab_size
+        self._bitmask = torch.zeros(1, -(-vocab_size // 32), dtype=torch.int32)
+        self.mask = self._bitmask.numpy()[0].view("uint8").data
+        self._fill_mask()
+
+    def advance(self, tokens: list[int]) -> None:
+        """Raises ValueError if the grammar does not allow the tokens, or passes its backend's limits."""
+        grammar = self._grammar
+        if isinstance(grammar, GuidanceGrammar):
+            tokens = [grammar.ll_tokenizer.eos_token if one in self._stop_ids else one for one in tokens]
+        if not grammar.is_terminated() and not grammar.accept_tokens("", tokens):
+            raise ValueError("The grammar does not allow a token that was sampled.")
+        self._fill_mask()
+
+    def _fill_mask(self) -> None:
+        grammar = self._grammar
+        if grammar.is_terminated():
+            self._bitmask.fill_(-1)
+            return
+        grammar.fill_bitmask(self._bitmask, 0)
+        if isinstance(grammar, GuidanceGrammar):
+            # vLLM would end the text here as if it were complete.
+            if grammar.ll_matcher.is_error():
+                raise ValueError(grammar.ll_matcher.get_error())
+            # llguidance knows only the tokenizer's own stop token, and a chat model may prefer another.
+            may_stop = grammar.ll_matcher.is_accepting()
+            for token in self._stop_ids:
+                byte, bit = divmod(token, 8)
+                self.mask[byte] = self.mask[byte] & ~(1 << bit) | may_stop << bit
+
+
+class GrammarCompiler:
+    """vLLM's backends for the base's tokenizer. Each grammar gets the backend that vLLM chooses for it."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        self._config = config
+        self._tokenizer = cast(TokenizerLike, cached_tokenizer_from_config(config.model_config))
+        self._backends: dict[str, StructuredOutputBackend] = {}
+
+    def warm_up(self) -> None:
+        """Builds the usual backends' tables of the vocabulary, which take a second or so."""
+        for regex in ("a", "(a)+"):
+            # A tokenizer that a backend cannot read is reported to the request that needs that backend.
+            with suppress(InvalidRequest):
+                self.compile(StructuredOutputsParams(regex=regex), set())
+
+    def compile(self, grammar: StructuredOutputsParams, stop_ids: set[int]) -> Matcher:
+        model, options = self._config.model_config, self._config.structured_outputs_config
+        try:
+            sampling = SamplingParams(structured_outputs=grammar)
+            sampling._validate_structured_outputs(model, options, self._tokenizer)
+            kind, text = get_structured_output_key(grammar)
+            if options.backend == "auto" and grammar.regex and _REPEATED_GROUP.search(text):
+                # A repeated group is often ambiguous, and then xgrammar takes seconds for each token.
+                with suppress(ValueError):
+                    # As in xgrammar, \d, \w and \s stand for ASCII characters only.
+                    return self._matcher("guidance", kind, regex_to_lark(text, "dws"), stop_ids)
+            return self._matcher(str(grammar._backend), kind, text, stop_ids)
+        except _RAISED_BY_GRAMMARS as error:
+            raise InvalidRequest(f"The structured output cannot be used. {str(error)[:1000]}") from None
+
+    def _matcher(self, name: str, kind: StructuredOutputOptions, text: str, stop_ids: set[int]) -> Matcher:
+        if name not in self._backends:
+            vocab_size = self._config.model_config.get_vocab_size()
+            self._backends[name] = _BACKENDS[name](self._config, self._tokenizer, vocab_size)
+        backend = self._backends[name]
+        return Matcher(backend.compile_grammar(kind, text, stop_ids), backend.vocab_size, stop_ids)
