@@ -170,6 +170,7 @@ def test_nothing_is_written_into_another_object_without_a_row():
                 written.add(ast.unparse(node))
     ours = {
         "calls.is_for_image",
+        "entry.users",
         "env.cores",
         "env.threads",
         "grammar.is_slow",

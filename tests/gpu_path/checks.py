@@ -20,6 +20,7 @@ from tests.families.adapters import adapter_kinds
 from tests.families.configs import FAMILIES, Family, load_base, write_base
 from tests.families.images import ImageTrial
 from tests.families.trial import IDS, TOLERANCE, Outcome, Trial
+from tests.gpu_path.grammars import beside_a_stopped_matcher
 from tests.gpu_path.trial import ZooTrial, gpu_options, holds
 from tests.support.commands import on_rig
 from tests.support.models import largest_difference, make_model, quantise, token_logprobs
@@ -49,13 +50,13 @@ def every_kind(root):
 
 
 def overflowing_neighbour(root):
-    """Plain LoRAs beside one that overflows, whose KV blocks are then used again"""
+    """Plain LoRAs beside one that overflows, whose KV blocks are then used again, and with grammars"""
     trial = ZooTrial(root, make_model(root / "base", **_WIDE, **_SHALLOW), ["plain", "embedding_and_head"])
     # Without the prefix cache, the blocks that were freed last are the first to be used again.
     with trial.server(
         **gpu_options(async_scheduling=True, enable_prefix_caching=False, block_size=32)
     ) as server:
-        outcomes = beside_an_overflow(trial, server)
+        outcomes = beside_an_overflow(trial, server) | _grammars(trial, server)
         server.score("huge", IDS * 6)
         return outcomes | {
             f"{name or 'base'}, afterwards": one for name, one in trial.ask_all(server).items()
@@ -80,10 +81,10 @@ def without_optional_slots(root):
 
 
 def speculation(root):
-    """n-gram speculation under async scheduling, with adapters on the head and one that overflows"""
+    """n-gram speculation under async scheduling, with adapters on the head, an overflow and grammars"""
     trial = ZooTrial(root, make_model(root / "base", **_WIDE, **_SHALLOW), ["plain", "head", "saved_head"])
     with trial.server(**gpu_options(speculative_config=json.dumps(_NGRAM), **_FEATURES)) as server:
-        outcomes = beside_an_overflow(trial, server) | trial.ask_all(server)
+        outcomes = beside_an_overflow(trial, server) | trial.ask_all(server) | _grammars(trial, server)
         drafts = server.metric("vllm:spec_decode_num_draft_tokens_total")
         return outcomes | {"drafts": holds(drafts > 0, f"{drafts:.0f} were verified")}
 
@@ -139,6 +140,11 @@ def _slots_as_estimated(server, base, options):
         for kind, size in slots.items()
     ]
     return holds(len(lines) == 3 and all(line in server.output for line in lines), "; ".join(lines))
+
+
+def _grammars(trial, server):
+    references = {name: trial.references[name] for name in ("plain", None)}
+    return beside_a_stopped_matcher(server, references, "float16", 8 if on_rig() else 216)
 
 
 def _mixture(root, kinds=("experts", "all-linear")):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.gpu_path.checks import beside_an_overflow
+from tests.gpu_path.grammars import beside_a_stopped_matcher
 from tests.gpu_path.trial import ZooTrial
 from tests.server.conftest import assert_close
 from tests.support.models import token_logprobs
@@ -68,6 +69,12 @@ def test_sampled_tokens_have_pefts_distribution(speculating, tenants):
         best.indices.tolist(), (best.values / temperature).softmax(0).tolist(), strict=True
     ):
         assert abs(seconds[token] - count * chance) < 4 * (count * chance * (1 - chance)) ** 0.5 + 1
+
+
+def test_drafts_do_not_get_past_a_grammar(speculating, tenants):
+    references = {name: tenants.model(name) for name in ("a", None)}
+    outcomes = beside_a_stopped_matcher(speculating, references, "float32", 400)
+    assert {outcome.verdict for outcome in outcomes.values()} == {"exact"}, outcomes
 
 
 def test_an_overflow_is_reported_for_its_own_request(tenants, tmp_path):

@@ -131,6 +131,14 @@ class Server(Command):
     def post(self, path, body=None, **options):
         return self.call("POST", path, body, **options)
 
+    def unread_call(self, path, body):
+        """A socket that has sent this request. Closing it hangs up."""
+        data, caller = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", self.port))
+        caller.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+        )
+        return caller
+
     def admin(self, method, path, *, status=200, data=None, **query):
         query = {name: str(value) for name, value in query.items()}
         reply = self.call(method, path, params=query, data=data, headers=self.headers)

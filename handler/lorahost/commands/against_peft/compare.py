@@ -160,5 +160,5 @@ async def _score(service: Service, name: str | None, prompts: list[list[int]]) -
             generation = lease.session.generation(ids, params)
             decoded = [step.token async for step in generation.steps()]
             scores.ids.append([*ids, *(token.id for token in decoded)])
-            scores.logprobs.extend(token.logprob or 0.0 for token in (*generation.prefill[1:], *decoded))
+            scores.logprobs.extend(token.logprob or 0.0 for token in (*generation.prefill, *decoded)[1:])
     return scores

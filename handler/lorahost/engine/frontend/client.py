@@ -22,9 +22,9 @@ from lorahost.engine.frontend.first_request import answer_first_request
 from lorahost.engine.frontend.frontend_collector import FrontendCollector
 from lorahost.engine.frontend.grammar_pool import GrammarPool
 from lorahost.engine.frontend.output_queue import yield_between_steps
+from lorahost.engine.frontend.packed_logprobs import pack_logprobs
 from lorahost.engine.frontend.request_submitter import Caller
 from lorahost.engine.frontend.sequence_feeder import SequenceFeeder
-from lorahost.engine.frontend.packed_logprobs import pack_logprobs
 from lorahost.engine.frontend.session import VllmSession
 from lorahost.engine.frontend.template_sandbox import TemplateSandbox
 from lorahost.engine.frontend.text_frontend import TextFrontend, base_frontend
@@ -69,7 +69,10 @@ class VllmEngine:
         batch, copies = config.scheduler_config, config.parallel_config.data_parallel_size
         # Each stage of a pipeline works on a step of its own.
         steps = copies * config.parallel_config.pipeline_parallel_size
-        self.batch_limits = BatchLimits(copies * batch.max_num_seqs, steps * batch.max_num_batched_tokens)
+        self.batch_limits = BatchLimits(
+            copies * (batch.max_num_active_seqs or batch.max_num_seqs),
+            steps * (batch.max_num_scheduled_tokens or batch.max_num_batched_tokens),
+        )
         self.dtype = str(config.model_config.dtype).removeprefix("torch.")
 
     async def open(self) -> None:

@@ -16,7 +16,8 @@ async def answer_first_request(frontend: TextFrontend, *, with_image: bool) -> N
     if with_image:
         ids, media = image_prompt(llm.renderer.get_mm_processor())
         prompt = {"prompt_token_ids": ids, "multi_modal_data": media}
-    submitter = RequestSubmitter(llm, None, RequestLimits(longest, frontend.base_vocab_size, True))
+    limits = RequestLimits(longest, frontend.base_vocab_size, True)
+    submitter = RequestSubmitter(llm, None, limits, frontend.grammars)
     # vLLM's metrics are of callers' requests.
     loggers = llm._logger_ref
     loggers[0] = None

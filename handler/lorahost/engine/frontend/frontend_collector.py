@@ -39,3 +39,5 @@ class FrontendCollector:
             # Ever more rarely, as a slow reader may keep a front end for long.
             if self._pauses.bit_count() == 1 or self._pauses % _MOST_PAUSES == 0:
                 gc.collect()
+        # For what vLLM's caches held until a front end's finalizers cleared them.
+        gc.collect()

@@ -25,7 +25,7 @@ def _can_join_tools(grammar: StructuredOutputsParams) -> bool:
     # vLLM goes on to convert it to EBNF, on the event loop.
     if len(text) > _LONGEST_LARK_BESIDE_TOOLS and grammar_is_likely_lark(text):
         raise InvalidRequest(
-            f"Beside tools, a Lark grammar may have {_LONGEST_LARK_BESIDE_TOOLS:,} characters. Write it in EBNF."
+            f"Beside tools, a Lark grammar may have {_LONGEST_LARK_BESIDE_TOOLS:,} characters. Use EBNF."
         )
     check_json_nesting(grammar.json)
     try:

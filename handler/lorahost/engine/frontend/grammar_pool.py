@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from vllm.config import VllmConfig
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -34,8 +35,10 @@ from lorahost.fair_semaphore import FairSemaphore
 from lorahost.processes.fork_server import ForkServer, receive
 
 _COMPILES_AT_ONCE = 4
-# Idle grammars are kept within this much memory, and each counts as at least the second figure.
-_IDLE_BYTES, _LEAST_BYTES = 2**30, 2**24
+# The memory for all idle grammars, and for those that one tenant has in use.
+IDLE_BYTES, TENANT_BYTES = 2**30, 2**31
+# What a grammar counts as at least, for its process.
+_LEAST_BYTES = 2**24
 
 
 class _Process(NamedTuple):
@@ -59,6 +62,10 @@ class _Entry:
         has_compiled = task.done() and not task.cancelled() and not task.exception()
         return task.result() if has_compiled and not task.result().connection.poll() else None
 
+    @property
+    def memory_bytes(self) -> int:
+        return max(process.compiled.memory_bytes, _LEAST_BYTES) if (process := self.process) else 0
+
 
 class GrammarPool:
     """A process for each grammar in use, and for those that were used last."""
@@ -69,6 +76,9 @@ class GrammarPool:
         self._first_use: Connection | None = None
         self._first_use_lock = threading.Lock()
         self._compiles = FairSemaphore(_COMPILES_AT_ONCE)
+        # By tenant: its compiles that have found room within `TENANT_BYTES`, or are next to look for it.
+        self._next_compiles: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._released = asyncio.Event()
         # By tenant and digest, the one used last at the end.
         self._entries: OrderedDict[tuple[str, bytes], _Entry] = OrderedDict()
         if fork:
@@ -120,12 +130,13 @@ class GrammarPool:
             entry.users -= 1
             if not entry.users:
                 self._drop_idle()
+                self._released.set()
 
     def close(self) -> None:
         self._fork_server.close()
 
     async def _compile(self, message: bytes) -> _Process:
-        async with self._compiles.hold():
+        async with self._room_for_tenant(), self._compiles.hold():
             try:
                 with ExitStack() as on_failure:
                     child = on_failure.enter_context(await asyncio.to_thread(self._start_child, message))
@@ -139,6 +150,19 @@ class GrammarPool:
                     f"The structured output takes over {COMPILE_SECONDS} s or {COMPILE_MEMORY >> 20} MiB to "
                     "compile. Use fewer choices or properties, less nesting, or smaller bounds on lengths."
                 ) from None
+
+    @asynccontextmanager
+    async def _room_for_tenant(self) -> AsyncIterator[None]:
+        """Waits while the tenant's requests, which may be a whole queue, hold too many grammars."""
+        tenant = current_tenant.get()
+        async with self._next_compiles.setdefault(tenant, asyncio.Semaphore(_COMPILES_AT_ONCE)):
+            while self._bytes_in_use(tenant) >= TENANT_BYTES:
+                self._released.clear()
+                await self._released.wait()
+            yield
+
+    def _bytes_in_use(self, tenant: str) -> int:
+        return sum(one.memory_bytes for key, one in self._entries.items() if key[0] == tenant and one.users)
 
     def _start_child(self, message: bytes) -> Connection:
         with self._first_use_lock:
@@ -154,12 +178,12 @@ class GrammarPool:
 
     def _drop_idle(self) -> None:
         """Ends the compiles that nobody waits for, and the idle processes that do not fit."""
-        room = _IDLE_BYTES
+        room = IDLE_BYTES
         for key, entry in reversed(list(self._entries.items())):
             if entry.users:
                 continue
             process = entry.process
-            room -= max(process.compiled.memory_bytes, _LEAST_BYTES) if process else 0
+            room -= entry.memory_bytes
             if process is None or room < 0:
                 del self._entries[key]
                 entry.compiling.cancel()

@@ -1,6 +1,5 @@
 """Subclasses of vLLM's OpenAI classes. They leave prompts' log-probs out of the replies that they build."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from lorahost.engine import patch_table
 from lorahost.engine.frontend.openai_logprobs import Positions
 from lorahost.engine.frontend.vllm_errors import validation_errors
 from lorahost.errors import InvalidRequest
+from lorahost.fair_semaphore import FairSemaphore
 
 
 class PartialReply(NamedTuple):
@@ -42,7 +42,7 @@ class ChatServing(OpenAIServingChat):
         super().__init__(*arguments, **named)
         # vLLM unpacks a request's images at once, and they stay whole until its one thread has scaled them.
         # An adapter with its own template has its own serving object, so a slow one holds up no other.
-        self._unpacking_images = asyncio.Semaphore(2)
+        self._unpacking_images = FairSemaphore(3)
 
     @patch_table.CHAT_RENDERING.overrides
     async def render_chat_request(self, request: ChatCompletionRequest) -> Any:
@@ -52,7 +52,7 @@ class ChatServing(OpenAIServingChat):
         try:
             # Pillow raises SyntaxError for some damaged files.
             with validation_errors(TypeError, SyntaxError):
-                async with self._unpacking_images:
+                async with self._unpacking_images.hold():
                     return await super().render_chat_request(request)
         except (AssertionError, RuntimeError) as error:
             if not any(words in str(error) for words in ("prompt replacement", "prompt placeholders")):

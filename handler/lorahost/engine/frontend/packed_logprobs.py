@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
-from vllm.logprobs import Logprob, PromptLogprobs, SampleLogprobs
+from vllm.logprobs import Logprob, PromptLogprobs
 from vllm.tokenizers import TokenizerLike
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
 from vllm.v1.engine.logprobs import LogprobsProcessor
@@ -124,7 +124,7 @@ class PackingProcessor(LogprobsProcessor):
         table = self._samples = self._samples or _Table(self.tokenizer)
         table.append(ids, logprobs, ranks, self.num_logprobs)
         rows = range(len(self.logprobs), len(table.ranks))
-        self.logprobs.extend(cast(SampleLogprobs, [_Position(table, row) for row in rows]))
+        self.logprobs.extend(cast(list[dict[int, Logprob]], [_Position(table, row) for row in rows]))
         self.cumulative_logprob = sum(logprobs[:, 0].tolist(), self.cumulative_logprob or 0.0)
 
     @patch_table.PROMPT_LOGPROBS.overrides

@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from vllm.renderers import hf
 from vllm.transformers_utils.processor import cached_get_processor, get_processor
+from vllm.utils.func_utils import _supports_kw
 
 from lorahost.engine import patch_table
 
@@ -23,7 +24,8 @@ def own_processor_cache(tokenizer_name: str) -> object:
 
 def _get_processor(*arguments: object, **options: object) -> object:
     name = getattr(options.get("tokenizer"), "name_or_path", "")
-    return _processor_caches.get(name, cached_get_processor)(*arguments, **options)
+    cache: Callable[..., object] = _processor_caches.get(name, cached_get_processor)
+    return cache(*arguments, **options)
 
 
 def forget(template_or_tokenizer_name: str) -> None:
@@ -31,6 +33,8 @@ def forget(template_or_tokenizer_name: str) -> None:
     for cache in (hf._CONTENT_FORMATS, hf._PROCESSOR_CHAT_TEMPLATES):
         for key in [key for key in list(cache) if template_or_tokenizer_name in key]:
             cache.pop(key, None)  # type: ignore[arg-type]
-    # These cannot drop one entry. The first is behind `_CONTENT_FORMATS`, and the second is cheap to refill.
+    # These cannot drop one entry. The first is behind `_CONTENT_FORMATS`, and the others are cheap to refill.
     hf._detect_content_format.cache_clear()
     hf._detect_developer_role_support.cache_clear()
+    # Its keys are methods of a class that vLLM makes for each tokenizer, around that tokenizer.
+    _supports_kw.cache_clear()

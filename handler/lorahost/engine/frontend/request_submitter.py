@@ -13,13 +13,12 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.stats import RequestStateStats
 
+from lorahost.engine.frontend.grammar_pool import GrammarPool
 from lorahost.engine.frontend.logprob_limit import LogprobLimit
 from lorahost.engine.frontend.output_queue import OutputQueue
-from lorahost.engine.frontend.sequence_feeder import SequenceFeeder, Submission
 from lorahost.engine.frontend.packed_logprobs import has_nan
-from lorahost.engine.frontend.grammar_pool import GrammarPool
-from lorahost.engine.frontend.output_queue import OutputQueue
 from lorahost.engine.frontend.sampling_limits import check_sampling_limits
+from lorahost.engine.frontend.sequence_feeder import SequenceFeeder, Submission
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
 from lorahost.engine.interface import SequenceGate, TokenUsage
 from lorahost.errors import GenerationFailed, InvalidRequest, LorahostError
