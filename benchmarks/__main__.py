@@ -14,7 +14,6 @@ BENCHMARKS = {
     "overhead": "the HTTP layer's own cost",
     "probes": "the slowest health probe while one caller asks for much",
     "fairness": "a light tenant beside a flood, and weighted shares, beside stock vLLM",
-    "fairness_quick": "the same without stock vLLM, in one shorter round",
     "loading": "2 GiB of weights from S3 and from disk, and peak memory",
     "startup": "from process start to the first adapter token",
     "compile_cache": "a compiled start on an empty disk, with and without option.compile_cache",

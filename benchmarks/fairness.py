@@ -33,10 +33,7 @@ _FILLED, _FLOODED, _STOCK = "lorahost, batch filled", "lorahost, flood", "Stock 
 
 
 def run(report: Report) -> None:
-    compare(report, seconds=15, rounds=2, with_stock=True)
-
-
-def compare(report: Report, seconds: float, rounds: int, with_stock: bool) -> None:
+    seconds, rounds = 15, 2
     adapters = {name: lora(small(), 8, seed) for seed, name in enumerate(WEIGHTS)}
     # The engine gets one core, which leaves another to the HTTP process and this client.
     options = {"dtype": "float32", "threads": 1, "max_num_seqs": BATCH, "max_loras": 3, "max_lora_rank": 8}
@@ -44,10 +41,9 @@ def compare(report: Report, seconds: float, rounds: int, with_stock: bool) -> No
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
         tenants = _write_tenants(folder / "tenants.json", WEIGHTS)
         ours = running.enter_context(Lorahost(small(), adapters, tenants=tenants, **options))
-        cases = {_FILLED: (ours, BATCH), _FLOODED: (ours, FLOOD)}
-        if with_stock:
-            cases[_STOCK] = running.enter_context(Stock(small(), adapters, **options)), FLOOD
-        for server in {server for server, _ in cases.values()}:
+        stock = running.enter_context(Stock(small(), adapters, **options))
+        cases = {_FILLED: (ours, BATCH), _FLOODED: (ours, FLOOD), _STOCK: (stock, FLOOD)}
+        for server in (ours, stock):
             measure(server, dict.fromkeys(WEIGHTS, 1), SHAPES["Long prompts"], 1, None)
         windows = {}
         for title, shape in SHAPES.items():
@@ -87,7 +83,7 @@ def _report_floods(report: Report, windows: dict[str, dict[str, list[Window]]], 
         rates = {name: [sum(one.rates.values()) for one in own[name]] for name in cases}
         ratios = [ratio(rates[_FLOODED], rates[name]) for name in others]
         throughputs.append((title, *(spread(rates[name], 0) for name in cases), *ratios))
-    over = ["Flood over filled", "Over stock"][: len(others)]
+    over = ["Flood over filled", "Over stock"]
     report.table(["Light tenant's first token, ms, p50 / p99", "Samples each", *cases, *over], waits)
     report.table(["All tenants' tokens/s, in and out", *cases, *over], throughputs)
 
