@@ -30,6 +30,7 @@ SHAPES = {
 }
 WEIGHTS = {LIGHT: 1, "heavy": 1, "triple": 3}
 _FILLED, _FLOODED, _STOCK = "lorahost, batch filled", "lorahost, flood", "Stock vLLM, flood"
+_FIRST_COME = "lorahost first come, flood"
 
 
 def run(report: Report) -> None:
@@ -41,9 +42,13 @@ def run(report: Report) -> None:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
         tenants = _write_tenants(folder / "tenants.json", WEIGHTS)
         ours = running.enter_context(Lorahost(small(), adapters, tenants=tenants, **options))
+        first_come = running.enter_context(
+            Lorahost(small(), adapters, tenants=tenants, launcher=["benchmarks.first_come"], **options)
+        )
         stock = running.enter_context(Stock(small(), adapters, **options))
-        cases = {_FILLED: (ours, BATCH), _FLOODED: (ours, FLOOD), _STOCK: (stock, FLOOD)}
-        for server in (ours, stock):
+        cases = {_FILLED: (ours, BATCH), _FLOODED: (ours, FLOOD)}
+        cases |= {_FIRST_COME: (first_come, FLOOD), _STOCK: (stock, FLOOD)}
+        for server in (ours, first_come, stock):
             measure(server, dict.fromkeys(WEIGHTS, 1), SHAPES["Long prompts"], 1, None)
         windows = {}
         for title, shape in SHAPES.items():
@@ -83,7 +88,7 @@ def _report_floods(report: Report, windows: dict[str, dict[str, list[Window]]], 
         rates = {name: [sum(one.rates.values()) for one in own[name]] for name in cases}
         ratios = [ratio(rates[_FLOODED], rates[name]) for name in others]
         throughputs.append((title, *(spread(rates[name], 0) for name in cases), *ratios))
-    over = ["Flood over filled", "Over stock"]
+    over = ["Flood over filled", "Over first come", "Over stock"]
     report.table(["Light tenant's first token, ms, p50 / p99", "Samples each", *cases, *over], waits)
     report.table(["All tenants' tokens/s, in and out", *cases, *over], throughputs)
 

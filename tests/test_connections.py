@@ -96,7 +96,6 @@ def test_clients_that_stall_are_dropped():
         second_head = site.connect(head("/"))
         reply(second_head)
         stalled = {
-            site.connect(): b"",
             site.connect(b"POST / HTTP/1.1\r\nHost: "): b"x",
             second_head: b"G",
             site.connect(head("/", 10**6)): b"",
@@ -112,17 +111,27 @@ def test_clients_that_stall_are_dropped():
 
 def test_an_idle_connection_is_closed_after_the_keep_alive():
     with serving(keep_alive_seconds=0.1) as site:
-        client = site.connect(head("/"))
+        client, unused = site.connect(head("/")), site.connect()
         assert reply(client) == b"xx"
-        until(lambda: is_dropped(client))
+        until(lambda: is_dropped(client) and is_dropped(unused))
+
+
+def test_unread_replies_share_a_budget_and_the_oldest_goes_first():
+    with serving(max_reply_bytes=LARGE // 2, stall_seconds=600) as site:
+        older = site.connect(head("/large"))
+        older.recv(1, socket.MSG_PEEK)
+        time.sleep(1)
+        newer = site.connect(head("/large"))
+        until(lambda: is_dropped(older))
+        assert len(reply(newer)) == LARGE
 
 
 def test_clients_that_are_slow_or_kept_waiting_are_served():
     def reads_slowly(close):
         return len(reply(site.connect(head("/large", 0, *close)), pause=0.04)) == LARGE
 
-    def sends_slowly():
-        client = site.connect(head("/", 50_000))
+    def sends_slowly(path="/"):
+        client = site.connect(head(path, 50_000))
         for _ in range(50):
             client.sendall(b"x" * 1000)
             time.sleep(0.05)
@@ -131,12 +140,14 @@ def test_clients_that_are_slow_or_kept_waiting_are_served():
     with serving(stall_seconds=STALL) as site:
         pooled, waiting = site.connect(head("/")), site.connect(head("/wait"))
         reply(pooled)
+        unused = site.connect()
         unread = site.connect(head("/wait", 70_001) + b"x" * 70_000)
         expecting = site.connect(head("/wait", 1, "Expect: 100-continue"))
         slow = [lambda: reads_slowly([]), lambda: reads_slowly(["Connection: close"]), sends_slowly]
-        assert together(lambda client: client(), slow) == [True] * 3
+        assert together(lambda client: client(), [*slow, lambda: sends_slowly("/early")]) == [True] * 4
         site.go.set()
-        for client, rest in {pooled: head("/"), waiting: b"", unread: b"x", expecting: b"x"}.items():
+        rests = {pooled: head("/"), unused: head("/"), waiting: b"", unread: b"x", expecting: b"x"}
+        for client, rest in rests.items():
             client.sendall(rest)
             assert reply(client) == b"xx"
 

@@ -75,8 +75,9 @@ async def _started(inputs: Any) -> RequestRunner:
         if _runner is None:
             properties = {name: str(value) for name, value in inputs.get_properties().items()}
             settings = read_settings(Path(properties["model_dir"]), options=properties)
-            # DJL's front end checks keys and owns the port.
-            settings = settings.model_copy(update={"api_key": None, "admin_key": None})
+            # DJL's front end checks keys and owns the port. Tenants it cannot tell from the operator.
+            if not settings.tenants:
+                settings = settings.model_copy(update={"api_key": None, "admin_key": None})
             with ExitStack() as running:
                 service = await open_service(running.enter_context(launch(settings, forking=False)))
                 # This runs before multiprocessing's own exit handler, which would wait for the engine.

@@ -33,6 +33,10 @@ class StorageUnavailable(StorageError):
     """The storage is failing, rather than the request; trying again may work."""
 
 
+class DamagedIndex(StorageError):
+    """The registry's index does not parse. The message may quote any tenant's entry."""
+
+
 class AdapterRefused(LorahostError):
     """The adapter cannot be served exactly, here or at all."""
 

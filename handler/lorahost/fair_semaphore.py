@@ -6,6 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from lorahost.current_tenant import current_tenant
+from lorahost.errors import Overloaded
+
+# For one tenant. Work that several calls share goes on waiting when they have left, outside any other count.
+MAX_WAITING = 16_384
 
 
 class FairSemaphore:
@@ -23,7 +27,9 @@ class FairSemaphore:
     @asynccontextmanager
     async def hold(self) -> AsyncIterator[None]:
         tenant, turn = current_tenant.get(), asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(tenant, deque()).append(turn)
+        if len(turns := self._waiting.setdefault(tenant, deque())) >= MAX_WAITING:
+            raise Overloaded("This tenant has too much work waiting on the server. Try again shortly.")
+        turns.append(turn)
         self._hand_out()
         try:
             await turn

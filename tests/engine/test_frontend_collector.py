@@ -17,6 +17,7 @@ def test_a_front_end_is_freed_after_its_last_call(monkeypatch):
     collections = []
     counted = SimpleNamespace(freeze=lambda: None, collect=lambda: collections.append(1))
     monkeypatch.setattr(frontend_collector, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(frontend_collector, "_REST_FACTOR", 0)
 
     async def unload_during_a_call():
         collector = frontend_collector.FrontendCollector()

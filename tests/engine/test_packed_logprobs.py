@@ -92,6 +92,12 @@ def test_an_openai_choice_is_formatted_in_slices_as_vllm_would_at_once():
     )
 
 
+def test_a_formatter_reads_prompt_logprobs_by_token_id():
+    prompt = processed(PackingProcessor, 0, scored(IDS[1:], 0)).prompt_logprobs
+    first, *rest = asyncio.run(DeferredLogprobs().prompt_logprobs(prompt))
+    assert first is None and [list(position) for position in rest] == [[id_] for id_ in IDS[1:]]
+
+
 def test_tgis_details_are_formatted_in_slices():
     token, count = Token(1, '"é', -1.0, False), 4 * SLICE_LOGPROBS
     builder = ResponseBuilder(Parameters.read({"details": True, "top_n_tokens": 2}), tgi=True)

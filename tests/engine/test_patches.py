@@ -187,6 +187,8 @@ def test_nothing_is_written_into_another_object_without_a_row():
     # What a replacement does in place of the function that it replaces, and fields of a request.
     data = {
         "for_engine.structured_outputs",
+        "grammar.choice",
+        "grammar.grammar",
         "layer.cpu_linear",
         "layer.dequantised",
         "packed.data",

@@ -9,6 +9,7 @@ import pytest
 import requests
 
 from tests.gpu_path.grammars import beside_a_stopped_matcher, grammar_processes
+from tests.support.models import make_tokenizer
 from tests.support.server import Server, together, until
 
 MANY_CHOICES = {"choice": [f"sku-{number}" for number in range(100_000)]}
@@ -30,6 +31,7 @@ grammar_pool.IDLE_BYTES, grammar_pool.TENANT_BYTES = 2**25, 1
 def limited(sharded, tenants):
     adapters = ",".join(f"{name}={tenants[name]}" for name in "ab")
     options = {"max_loras": 2, "max_model_len": 4096, "before": LOW_LIMITS}
+    options |= {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}
     with Server(sharded, lora_adapters=adapters, **options) as server:
         assert ask(server, "b", {"regex": "b"}).ok
         yield server
@@ -52,8 +54,7 @@ def test_answers_are_pefts_and_no_step_waits_for_a_mask(limited, tenants):
 
 
 def test_each_kind_of_grammar_holds_in_every_choice(limited):
-    compact = {"json": SCHEMA, "whitespace_pattern": ""}
-    for text in texts(ask(limited, "a", compact, n=4, seed=0, max_tokens=2000)):
+    for text in texts(ask(limited, "a", {"json": SCHEMA}, n=4, seed=0, max_tokens=2000)):
         jsonschema.validate(json.loads(text), SCHEMA)
     for grammar in (
         {"choice": ["yes", "no"]},
@@ -61,6 +62,67 @@ def test_each_kind_of_grammar_holds_in_every_choice(limited):
         {"regex": "yes|no"},
     ):
         assert set(texts(ask(limited, "a", grammar, n=16, seed=0))) == {"yes", "no"}
+
+
+def test_a_regex_means_the_same_to_both_backends(limited):
+    (newline,) = make_tokenizer().encode("\n", add_special_tokens=False)
+    for regex in (".+", "(.)+"):
+        reply = ask(limited, "a", {"regex": regex}, max_tokens=2, logit_bias={newline: 100})
+        assert texts(reply) == ["\n\n"]
+
+
+def test_a_stop_token_that_the_grammar_needs_ends_the_text(limited):
+    stop = make_tokenizer().convert_tokens_to_ids("b")
+    (choice,) = ask(limited, "a", {"regex": "(?i:1)b2"}, stop_token_ids=[stop]).json()["choices"]
+    assert (choice["text"][0], choice["stop_reason"]) == ("1", stop)
+
+
+def beside_tools(server, grammar, **more):
+    tool = {"type": "function", "function": {"name": "size", "parameters": SCHEMA, "strict": True}}
+    body = {"model": "a", "messages": [{"role": "user", "content": "x"}], "tools": [tool], "max_tokens": 300}
+    return server.post("/v1/chat/completions", body | {"structured_outputs": grammar} | more)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "may_call"),
+    [
+        ({"choice": ["12"]}, True),
+        ({"regex": "12"}, True),
+        ({"grammar": 'start: "1" "2"'}, True),
+        # xgrammar cannot parse this, so vLLM applies it without the tools' grammar.
+        ({"regex": "(?i)12"}, False),
+    ],
+)
+def test_a_grammar_beside_tools_allows_its_text_or_a_call(limited, grammar, may_call):
+    def text(favoured):
+        bias = dict.fromkeys(make_tokenizer().convert_tokens_to_ids(list(favoured)), 50)
+        reply = beside_tools(limited, grammar, logit_bias=bias, temperature=0, max_tokens=20)
+        assert reply.ok, reply.text
+        return reply.json()["choices"][0]["message"]["content"]
+
+    assert text("1") == "12"
+    assert text("<").startswith("<tool_call>" if may_call else "12")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "words"),
+    [
+        ({"grammar": 'start: %json {"type":"string","pattern":"a{30000}"}'}, "takes over 4 s"),
+        ({"json": {"type": "string", "format": []}}, "cannot be used"),
+        ({"structural_tag": '{"structures":[]}'}, "cannot be used"),
+    ],
+)
+def test_a_bad_grammar_beside_tools_is_refused(limited, grammar, words):
+    reply = beside_tools(limited, grammar)
+    assert reply.status_code == 400 and words in reply.text, reply.text
+
+
+def test_beam_search_refuses_the_grammar_that_it_would_ignore(limited):
+    for reply in (
+        ask(limited, "a", {"regex": "a"}, use_beam_search=True),
+        beside_tools(limited, None, use_beam_search=True, tool_choice="required"),
+    ):
+        assert reply.status_code == 400 and "Beam search follows no grammar" in reply.text
 
 
 def test_a_compile_holds_up_nobody_and_ends_when_its_caller_leaves(limited):

@@ -294,3 +294,26 @@ def test_each_request_leaves_a_line_with_what_its_caller_was_told(served):
     events = (json.loads(line) for line in served.output.splitlines())
     logged = next(event for event in events if event.get("request_id") == lines[0]["request_id"])
     assert all(logged[name] == value for name, value in lines[0].items() if name != "time")
+
+
+def test_best_of_bills_its_prompt_once_and_a_long_name_is_cut(served):
+    parameters = {"best_of": 2, "do_sample": True, "max_new_tokens": 3, "ignore_eos": True, "details": True}
+    best = call(served, "POST /invocations", "acme", {"inputs": "a prompt", "parameters": parameters})
+    refused = call(served, "POST /v1/completions", "acme", OPENAI | {"model": "x" * 9999})
+    billed, cut = usage_lines(served, best, refused)
+    assert (billed["prompt_tokens"], billed["generated_tokens"]) == (
+        best.json()["details"]["prompt_tokens"],
+        6,
+    )
+    assert cut["adapter"] == "x" * 256
+
+
+def test_a_damaged_registry_names_no_other_tenants_adapter(sharded, tenants, tmp_path):
+    write_tenants(tmp_path / "tenants.yaml", TENANTS)
+    options = {"tenants": tmp_path / "tenants.yaml", "adapter_registry": tmp_path / "registry"}
+    with Server(sharded, admin_key=ADMIN, enable_lora=True, adapter_sources="upload", **options) as server:
+        assert call(server, "POST /adapters", "acme", params={"name": "acme"}, data=packed(tenants["a"])).ok
+        (tmp_path / "registry/index.json").write_text('{"format": 1, "adapters": {"globex": 7}}')
+        by_tenant, by_operator = (call(server, "DELETE /adapters/acme", key) for key in ("acme", ADMIN))
+        assert "cannot be read" in by_tenant.text and "globex" not in by_tenant.text
+        assert "globex" in by_operator.text

@@ -249,6 +249,58 @@ async def test_a_queue_full_of_running_calls_still_takes_a_lighter_tenant_but_no
     assert not heavy.refusal and [not call.refusal for call in others] == [True] * 4 + [False] * 16
 
 
+async def test_a_light_tenant_is_not_refused_in_place_of_a_heavy_one_that_has_started():
+    engine = Simulation(batch=1, job_queue_size=4)
+    engine.call(A, n=8, tokens=99)
+    await engine.step()
+    light = [engine.call(B), engine.call(B), engine.call(C)]
+    await engine.step()
+    assert not any(call.refusal for call in light)
+
+
+async def test_a_newcomer_displaces_one_call():
+    engine = Simulation(batch=1, job_queue_size=4)
+    heavy = [engine.call(A, n=n, tokens=99) for n in (1, 1, 1, 9)]
+    await engine.step()
+    engine.call(B, n=2)
+    await engine.step()
+    engine.call(C)
+    await engine.step()
+    assert [bool(call.refusal) for call in heavy] == [False, False, True, True]
+
+
+def test_a_list_of_adapters_does_not_fill_the_queue_against_itself():
+    admission, ticket = Admission(Settings(folder="/", job_queue_size=4), Simulation()), Ticket(None, print)
+    with admission.inference_call(ticket):
+        for name in "abcdefgh":
+            admission.enter(ticket, Tenant(name))
+        with pytest.raises(Overloaded):
+            admission.enter(Ticket(None, print), A)
+
+
+async def test_a_tenants_backlog_of_long_prompts_keeps_no_other_out_of_the_engine():
+    engine = Simulation()
+    for _ in range(3):
+        engine.call(A, prompt=3000)
+    await engine.step()
+    engine.call(B), engine.call(B)
+    await engine.step()
+    assert [entry["call"].tenant for entry in engine.sent] == [A, B]
+
+
+async def test_a_tenants_work_at_a_semaphore_is_bounded(monkeypatch):
+    monkeypatch.setattr("lorahost.fair_semaphore.MAX_WAITING", 2)
+    semaphore = FairSemaphore(1)
+
+    async def work(tenant):
+        current_tenant.set(tenant)
+        async with semaphore.hold():
+            await settle()
+
+    outcomes = await asyncio.gather(*map(work, "aaaab"), return_exceptions=True)
+    assert [isinstance(outcome, Overloaded) for outcome in outcomes] == [False] * 3 + [True, False]
+
+
 async def test_max_concurrent_requests_counts_sequences():
     engine, tenant = Simulation(), A._replace(max_concurrent_requests=2)
     large, second = engine.call(tenant, n=5), engine.call(tenant)

@@ -11,7 +11,7 @@ import pytest
 
 from lorahost.errors import SettingsError
 from lorahost.usage import log
-from lorahost.usage.file_format import MAX_NAME_LENGTH, encode_line
+from lorahost.usage.file_format import encode_line
 from lorahost.usage.log import UsageLog
 from tests.usage.conftest import RECORD, opened, records, store
 
@@ -139,8 +139,24 @@ def test_a_location_that_cannot_work_stops_start_up(proxy, prefix, tmp_path, mon
         opened(tmp_path / "usage")
 
 
-def test_a_long_name_is_cut(tmp_path, sums):
-    store(tmp_path, [RECORD._replace(tenant="t" * 10**6, adapter="a" * 10**6)])
-    assert sums(tmp_path, "--by=tenant", "--by=adapter") == [
-        f"{'t' * MAX_NAME_LENGTH} {'a' * MAX_NAME_LENGTH} 1 0 10 4 3"
-    ]
+def test_refused_requests_leave_half_of_the_spool_to_billed_ones(proxy, prefix, monkeypatch):
+    lines = records(9)
+    monkeypatch.setattr(log, "MAX_SPOOL_BYTES", 8 * len(encode_line(lines[0])))
+    proxy.fault = lambda *_: (503, "SlowDown")
+    usage_log = opened(prefix)
+    for record in lines:
+        usage_log.add(record._replace(prompt_tokens=0, generated_tokens=0))
+    for record in lines[:4]:
+        usage_log.add(record)
+    assert (usage_log.spooled, usage_log.dropped) == (8, 5)
+    usage_log.flush_at_exit(0)
+
+
+def test_a_burst_is_stored_before_it_is_due(tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "FLUSH_SECONDS", 600)
+    monkeypatch.setattr(log, "MAX_FILE_BYTES", 1000)
+    usage_log = opened(tmp_path)
+    for record in records(20):
+        usage_log.add(record)
+    wait_for(lambda: usage_log.spooled < 20)
+    usage_log.flush_at_exit(60)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from lorahost.adapters.prepared import PreparedAdapter, open_prepared
 from lorahost.adapters.records import Digest, Record
 from lorahost.checkpoint.versioned_json import parse_versioned
-from lorahost.errors import MissingFile, NoRoom, StorageError, StorageUnavailable
+from lorahost.errors import DamagedIndex, MissingFile, NoRoom, StorageError, StorageUnavailable
 from lorahost.storage import open_storage
 
 FORMAT = 1
@@ -109,7 +109,7 @@ def parse_index(data: bytes) -> Index:
         data,
         Index,
         FORMAT,
-        failure=StorageError,
+        failure=DamagedIndex,
         subject=f"{INDEX} of the adapter registry",
         remedy="Restore it, or name another option.adapter_registry.",
         upgrade="Upgrade it.",

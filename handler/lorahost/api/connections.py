@@ -17,6 +17,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 # What the kernel may hold of a reply. With its usual megabytes, a slow reader would look like a stalled one.
 _KERNEL_UNSENT_BYTES = 2**17
+# Many clients read an early refusal only after sending all of their body. They get this many stalls' time.
+_STALLS_FOR_AN_UNWANTED_BODY = 10
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class ConnectionLimits:
     # Longer than load balancers keep an idle connection, so that they are the ones to close it.
     keep_alive_seconds: int = 75
     min_bytes_per_second: int = 1000
+    # Of all the replies that wait for their readers.
+    max_reply_bytes: int = 2**30
 
 
 class _State(Enum):
@@ -61,6 +65,12 @@ class Connections:
         for connection in [*self.idle, *self.transferring]:
             if connection.is_overdue():
                 connection.abort()
+        # A reply that is both large and long unread goes first, and the last is always spared.
+        readers = sorted(self.transferring, key=lambda one: one.reply_bytes * one.seconds_waited())
+        total = sum(one.reply_bytes for one in readers)
+        while total > max(self.limits.max_reply_bytes, readers[-1].reply_bytes if readers else 0):
+            total -= readers[-1].reply_bytes
+            readers.pop().abort()
 
     def make_room(self) -> None:
         """Closes the longest idle connection, or the oldest transfer if only a few are idle.
@@ -81,8 +91,9 @@ class Connection(H11Protocol):
         super().__init__(**arguments)  # type: ignore[arg-type]
         self._pool, self._limits = pool, pool.limits
         self._state = _State.APPLICATION
-        self._deadline = 0.0
-        self._unsent = 0
+        self._since = self._deadline = 0.0
+        # What is unsent, and the most that has been in this state. A reply is in memory until its last byte.
+        self._unsent = self.reply_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -100,7 +111,8 @@ class Connection(H11Protocol):
         self._enter(_State.APPLICATION)
 
     def data_received(self, data: bytes) -> None:
-        if self._state is _State.BODY:
+        has_patience = self.seconds_waited() < _STALLS_FOR_AN_UNWANTED_BODY * self._limits.stall_seconds
+        if self._state is _State.BODY or (self._state is _State.UNWANTED_BODY and has_patience):
             self._extend_deadline(len(data))
         super().data_received(data)
         self._update()
@@ -121,6 +133,9 @@ class Connection(H11Protocol):
 
     def timeout_keep_alive_handler(self) -> None:
         """Leaves this to the deadline, which counts from when the client has taken all of the reply."""
+
+    def seconds_waited(self) -> float:
+        return self.loop.time() - self._since
 
     def is_overdue(self) -> bool:
         self._update()
@@ -150,18 +165,18 @@ class Connection(H11Protocol):
             self._enter(state)
         elif unsent < self._unsent:
             self._extend_deadline(self._unsent - unsent)
-        self._unsent = unsent
+        self._unsent, self.reply_bytes = unsent, max(unsent, self.reply_bytes)
 
     def _reading_state(self) -> _State:
         if self.conn.their_state is h11.IDLE:
-            return _State.NEXT_REQUEST if self.cycle and not self.conn.trailing_data[0] else _State.HEAD
+            return _State.HEAD if self.conn.trailing_data[0] else _State.NEXT_REQUEST
         if self.conn.their_state is h11.SEND_BODY:
             return _State.UNWANTED_BODY if self.cycle.response_complete else _State.BODY
         return _State.APPLICATION
 
     def _enter(self, state: _State) -> None:
         limits, pool = self._limits, self._pool
-        self._state = state
+        self._state, self._since, self.reply_bytes = state, self.loop.time(), 0
         seconds = limits.keep_alive_seconds if state is _State.NEXT_REQUEST else limits.stall_seconds
         self._deadline = self.loop.time() + seconds
         pool.idle.pop(self, None)

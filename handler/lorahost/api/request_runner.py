@@ -12,6 +12,7 @@ from lorahost.api.call import Call
 from lorahost.api.error_responses import render
 from lorahost.api.request_log import log_call
 from lorahost.errors import (
+    DamagedIndex,
     EngineError,
     HungUp,
     LorahostError,
@@ -57,6 +58,11 @@ class RequestRunner:
     async def _failure_of(self, call: Call, handler: Handler, kind: RouteKind) -> LorahostError | None:
         try:
             await self._run(call, handler, kind)
+        except DamagedIndex as error:
+            if not call.tenant:
+                return error
+            log.error("%s", error, extra={"fields": {"request_id": call.id}})
+            return DamagedIndex(f"The adapter registry cannot be read. Tell the operator, quoting {call.id}.")
         except LorahostError as error:
             return error
         except Exception:

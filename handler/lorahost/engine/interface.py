@@ -110,6 +110,8 @@ class GenerationParams:
     logprobs: bool = False
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    # True for each of `best_of` after the first. Their prompt is billed once.
+    repeats_prompt: bool = False
 
 
 class Generation(Protocol):

@@ -99,6 +99,7 @@ class Service:
         """
         started, ok = time.monotonic(), False
         ref = ref if ref and ref.name not in self.base_names else None
+        # No adapter has a longer name, and a refused request's must not fill the logs.
         name = ref.name[:256] if ref else None
         tenant = self.tenant_of(ticket.tenant, name)
         current_tenant.set(tenant.name)

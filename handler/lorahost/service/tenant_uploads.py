@@ -28,7 +28,7 @@ def check_share(
     settings: Settings,
 ) -> None:
     """Refuses to give `name` this record if the tenant would then have too many names or bytes."""
-    own = {other: one for other, one in records.items() if tenant.owns(other)}
+    own = {other: records[other] for other in tenant.own_names(records)}
     if name not in own and len(own) >= MAX_NAMES:
         raise NoRoom(f"A tenant may have {MAX_NAMES:,} adapters. Remove one.")
     if settings.adapter_registry:

@@ -1,5 +1,6 @@
 """One customer of the server: what it may call, and how much."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -16,6 +17,11 @@ class Tenant(NamedTuple):
 
     def owns(self, adapter: str) -> bool:
         return any(_matches(pattern, adapter) for pattern in self.adapters)
+
+    def own_names(self, names: Iterable[str]) -> list[str]:
+        # Nearly all of a large server's names fail this far quicker test.
+        starts = tuple(pattern.partition("*")[0] for pattern in self.adapters)
+        return [name for name in names if name.startswith(starts) and self.owns(name)]
 
 
 def _matches(pattern: str, name: str) -> bool:

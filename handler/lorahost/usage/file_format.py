@@ -9,8 +9,6 @@ from lorahost.usage.record import UsageRecord
 FORMAT = 1
 FORMAT_FOLDER = f"v{FORMAT}"
 SUFFIX = ".jsonl"
-# A refused request may name an adapter of any length, which must not fill the spool.
-MAX_NAME_LENGTH = 1024
 _TYPES = get_type_hints(UsageRecord)
 
 
@@ -20,10 +18,7 @@ def day_of(record: UsageRecord) -> str:
 
 def encode_line(record: UsageRecord) -> bytes:
     """The line is ASCII, so no name can break it or fail to encode."""
-    fields = record._asdict()
-    fields["tenant"] = record.tenant[:MAX_NAME_LENGTH]
-    fields["adapter"] = record.adapter and record.adapter[:MAX_NAME_LENGTH]
-    return json.dumps(fields).encode() + b"\n"
+    return json.dumps(record._asdict()).encode() + b"\n"
 
 
 def parse_line(line: bytes) -> UsageRecord:

@@ -52,7 +52,7 @@ class UsageLog:
         self._next_drop_log = 0.0
         self._lock = threading.Lock()
         self._refusal: StorageError | None = None
-        self._probed, self._closing, self._closed = (threading.Event() for _ in range(3))
+        self._probed, self._due, self._closing, self._closed = (threading.Event() for _ in range(4))
 
     async def open(self) -> None:
         """Starts the thread. Raises SettingsError if waiting cannot make the location work."""
@@ -65,8 +65,12 @@ class UsageLog:
     def add(self, record: UsageRecord) -> None:
         """Add the lines of one request in a row, or `lorahost usage` may count it as several."""
         line, closed = encode_line(record), self._closed.is_set()
+        # Refused requests cost their caller nothing, so they must not crowd out the lines that are billed.
+        room = MAX_SPOOL_BYTES if record.prompt_tokens or record.generated_tokens else MAX_SPOOL_BYTES // 2
+        if self._spooled_bytes >= MAX_FILE_BYTES:
+            self._due.set()
         with self._lock:
-            if not closed and self._spooled_bytes + len(line) <= MAX_SPOOL_BYTES:
+            if not closed and self._spooled_bytes + len(line) <= room:
                 self._spool.append((day_of(record), line))
                 self._spooled_bytes += len(line)
                 self.spooled += 1
@@ -84,12 +88,14 @@ class UsageLog:
     async def close(self, seconds: float) -> None:
         """Stores the rest, giving up after `seconds`. Lines added after it returns are dropped."""
         self._closing.set()
+        self._due.set()
         await _wait_until(self._is_finished, seconds)
         self._stop()
 
     def flush_at_exit(self, seconds: float) -> None:
         """`close`, for where no event loop runs."""
         self._closing.set()
+        self._due.set()
         deadline = time.monotonic() + seconds
         while not self._is_finished() and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -111,8 +117,8 @@ class UsageLog:
     def _run(self) -> None:
         self._probe()
         while not self._closed.is_set():
-            if self._closing.wait(FLUSH_SECONDS):
-                time.sleep(0.01)
+            self._due.wait(0.01 if self._closing.is_set() else FLUSH_SECONDS)
+            self._due.clear()
             # Later lines wait for the next round, or steady traffic would make a file of each.
             left = len(self._spool)
             while left and not self._closed.is_set():

@@ -140,8 +140,9 @@ class Parameters(BaseModel):
                 logprobs=streamed or self.details or self.best_of > 1,
                 top_logprobs=self.top_n_tokens,
                 prompt_logprobs=self.decoder_input_details and self.details,
+                repeats_prompt=number > 0,
             )
-            for own_seed in seeds
+            for number, own_seed in enumerate(seeds)
         ]
 
     def _check_limits(self, settings: Settings, *, samples: bool, streamed: bool) -> None:

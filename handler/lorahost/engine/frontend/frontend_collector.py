@@ -6,6 +6,7 @@ tokenizer's megabytes are only a few of them, so hundreds would pile up first.
 
 import asyncio
 import gc
+import time
 from weakref import WeakSet
 
 from lorahost.engine.frontend.text_frontend import TextFrontend
@@ -13,6 +14,8 @@ from lorahost.engine.frontend.text_frontend import TextFrontend
 # Adapters that are unloaded within this time share one collection.
 _PAUSE_SECONDS = 0.5
 _MOST_PAUSES = 64
+# A collection holds up the event loop, which then gets this many times as long before the next.
+_REST_FACTOR = 20
 
 
 class FrontendCollector:
@@ -38,6 +41,8 @@ class FrontendCollector:
             self._pauses += 1
             # Ever more rarely, as a slow reader may keep a front end for long.
             if self._pauses.bit_count() == 1 or self._pauses % _MOST_PAUSES == 0:
+                started = time.thread_time()
                 gc.collect()
+                await asyncio.sleep(_REST_FACTOR * (time.thread_time() - started))
         # For what vLLM's caches held until a front end's finalizers cleared them.
         gc.collect()

@@ -36,7 +36,12 @@ class VllmGeneration:
 
     async def steps(self) -> AsyncGenerator[Step, None]:
         usage, count = TokenUsage(), 0
-        generating = self._submitter.generate(tokens_input(self.prompt), self._sampling(), usage=usage)
+        generating = self._submitter.generate(
+            tokens_input(self.prompt),
+            self._sampling(),
+            usage=usage,
+            repeats_prompt=self._params.repeats_prompt,
+        )
         async with aclosing(generating) as outputs:
             async for output in outputs:
                 if output.prompt_logprobs:

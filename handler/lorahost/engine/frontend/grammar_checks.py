@@ -1,16 +1,18 @@
 """Takes vLLM's own checks of a grammar off the event loop. A grammar process makes them instead."""
 
-import json
+from contextvars import ContextVar
 
-from vllm.sampling_params import StructuredOutputsParams, check_json_nesting
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
-from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 from lorahost.engine import patch_table
-from lorahost.errors import InvalidRequest
+from lorahost.engine.frontend.grammar_pool import GrammarPool
+from lorahost.engine.frontend.vllm_errors import validation_errors
+from lorahost.engine.grammar.compiler import XgrammarSupport
 
-_LONGEST_LARK_BESIDE_TOOLS = 20_000
+# What a grammar process has said of the running request's grammar.
+_support: ContextVar[XgrammarSupport] = ContextVar("xgrammar_support")
 
 
 def skip_grammar_checks(inputs: InputProcessor) -> None:
@@ -19,17 +21,18 @@ def skip_grammar_checks(inputs: InputProcessor) -> None:
     patch_table.GRAMMAR_BESIDE_TOOLS_CHECK.apply(_can_join_tools)
 
 
+async def check_grammar_beside_tools(request: ChatCompletionRequest, pool: GrammarPool) -> None:
+    """Call it before vLLM renders the chat, where it may join the grammar with that of the tools."""
+    if request.tools and request.tool_choice == "auto":
+        with validation_errors():
+            grammar = request.extract_structured_outputs()
+        if grammar:
+            _support.set(await pool.xgrammar_support(grammar))
+
+
 def _can_join_tools(grammar: StructuredOutputsParams) -> bool:
-    """Whether xgrammar can take this as an alternative to a tool call, judged without parsing it."""
-    text = grammar.grammar or ""
-    # vLLM goes on to convert it to EBNF, on the event loop.
-    if len(text) > _LONGEST_LARK_BESIDE_TOOLS and grammar_is_likely_lark(text):
-        raise InvalidRequest(
-            f"Beside tools, a Lark grammar may have {_LONGEST_LARK_BESIDE_TOOLS:,} characters. Use EBNF."
-        )
-    check_json_nesting(grammar.json)
-    try:
-        schema = json.loads(grammar.json) if isinstance(grammar.json, str) else grammar.json
-    except ValueError:
-        return False
-    return not has_xgrammar_unsupported_json_features(schema or {})
+    support = _support.get()
+    # vLLM would go on to convert choices or Lark itself.
+    if support.ebnf:
+        grammar.choice, grammar.grammar = None, support.ebnf
+    return support.is_supported

@@ -11,7 +11,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from vllm.config import VllmConfig
@@ -21,11 +21,13 @@ from vllm.v1.engine.input_processor import InputProcessor
 from lorahost.current_tenant import current_tenant
 from lorahost.engine.frontend.sampling_limits import all_stop_ids
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH
+from lorahost.engine.grammar.compiler import XgrammarSupport
 from lorahost.engine.grammar.process import (
     COMPILE_MEMORY,
     COMPILE_SECONDS,
     MASK_SECONDS,
     MATCHER_MEMORY,
+    CheckJob,
     Compiled,
     CompileJob,
     set_up_compiler,
@@ -34,11 +36,32 @@ from lorahost.errors import EngineError, GenerationFailed, InvalidRequest
 from lorahost.fair_semaphore import FairSemaphore
 from lorahost.processes.fork_server import ForkServer, receive
 
-_COMPILES_AT_ONCE = 4
+_COMPILES_AT_ONCE, _COMPILES_FOR_A_TENANT = 6, 2
 # The memory for all idle grammars, and for those that one tenant has in use.
 IDLE_BYTES, TENANT_BYTES = 2**30, 2**31
 # What a grammar counts as at least, for its process.
 _LEAST_BYTES = 2**24
+
+
+Reply = TypeVar("Reply", Compiled, XgrammarSupport)
+
+
+class PackedJob:
+    """A job, as the bytes that a grammar process is sent, and their digest."""
+
+    def __init__(self, job: CompileJob | CheckJob) -> None:
+        try:
+            self.job, self.message = job, pickle.dumps(job)
+        except RecursionError:
+            raise InvalidRequest("The JSON schema is nested too deeply. Use `$ref` for its parts.") from None
+        self.digest = hashlib.sha256(self.message).digest()
+
+
+def compile_job(sampling: SamplingParams, inputs: InputProcessor) -> CompileJob | None:
+    if not sampling.structured_outputs:
+        return None
+    stop_ids = all_stop_ids(sampling, inputs)
+    return CompileJob(sampling.structured_outputs, stop_ids, COMPILE_SECONDS, MASK_SECONDS)
 
 
 class _Process(NamedTuple):
@@ -76,7 +99,7 @@ class GrammarPool:
         self._first_use: Connection | None = None
         self._first_use_lock = threading.Lock()
         self._compiles = FairSemaphore(_COMPILES_AT_ONCE)
-        # By tenant: its compiles that have found room within `TENANT_BYTES`, or are next to look for it.
+        # By tenant: its jobs that are running or are next.
         self._next_compiles: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._released = asyncio.Event()
         # By tenant and digest, the one used last at the end.
@@ -88,15 +111,13 @@ class GrammarPool:
 
     @asynccontextmanager
     async def compiled(
-        self, sampling: SamplingParams, inputs: InputProcessor
+        self, sampling: SamplingParams, job: PackedJob | None
     ) -> AsyncIterator[SamplingParams]:
         """The parameters to give the engine in their place. The request must run inside the block."""
-        if not sampling.structured_outputs:
+        if not job:
             yield sampling
             return
-        stop_ids = all_stop_ids(sampling, inputs)
-        job = CompileJob(sampling.structured_outputs, stop_ids, COMPILE_SECONDS, MASK_SECONDS)
-        async with self.address_of(job) as address:
+        async with self._address_of(job) as address:
             for_engine = copy.copy(sampling)
             for_engine.structured_outputs = StructuredOutputsParams(grammar=address)
             try:
@@ -111,17 +132,19 @@ class GrammarPool:
                     "ambiguous, and remove any parameter that forbids the tokens it needs."
                 ) from None
 
+    async def xgrammar_support(self, grammar: StructuredOutputsParams) -> XgrammarSupport:
+        async with self._tenants_turn():
+            child, support = await self._run(PackedJob(CheckJob(grammar, COMPILE_SECONDS)), XgrammarSupport)
+        child.close()
+        return support
+
     @asynccontextmanager
-    async def address_of(self, job: CompileJob) -> AsyncIterator[str]:
+    async def _address_of(self, job: PackedJob) -> AsyncIterator[str]:
         """Requests with the same grammar share one compile, which stops when the last of them has left."""
-        try:
-            message = pickle.dumps(job)
-        except RecursionError:
-            raise InvalidRequest("The JSON schema is nested too deeply. Use `$ref` for its parts.") from None
-        key = current_tenant.get(), hashlib.sha256(message).digest()
+        key = current_tenant.get(), job.digest
         entry = self._entries.get(key)
         if entry is None or (entry.compiling.done() and not entry.process):
-            entry = self._entries[key] = _Entry(asyncio.create_task(self._compile(message)))
+            entry = self._entries[key] = _Entry(asyncio.create_task(self._compile(job)))
         self._entries.move_to_end(key)
         entry.users += 1
         try:
@@ -135,15 +158,23 @@ class GrammarPool:
     def close(self) -> None:
         self._fork_server.close()
 
-    async def _compile(self, message: bytes) -> _Process:
-        async with self._room_for_tenant(), self._compiles.hold():
+    async def _compile(self, job: PackedJob) -> _Process:
+        async with self._tenants_turn():
+            while self._bytes_in_use(current_tenant.get()) >= TENANT_BYTES:
+                # The tenant's requests, which may be a whole queue, hold too many grammars.
+                self._released.clear()
+                await self._released.wait()
+            return _Process(*await self._run(job, Compiled))
+
+    async def _run(self, job: PackedJob, _kind: type[Reply]) -> tuple[Connection, Reply]:
+        async with self._compiles.hold():
             try:
                 with ExitStack() as on_failure:
-                    child = on_failure.enter_context(await asyncio.to_thread(self._start_child, message))
+                    child = on_failure.enter_context(await asyncio.to_thread(self._start_child, job.message))
                     await _until_readable(child)
-                    process = _Process(child, receive(child))
+                    reply: Reply = receive(child)
                     on_failure.pop_all()
-                    return process
+                    return child, reply
             except (EOFError, ConnectionError):
                 await asyncio.to_thread(self._fork_server.check)
                 raise InvalidRequest(
@@ -151,15 +182,8 @@ class GrammarPool:
                     "compile. Use fewer choices or properties, less nesting, or smaller bounds on lengths."
                 ) from None
 
-    @asynccontextmanager
-    async def _room_for_tenant(self) -> AsyncIterator[None]:
-        """Waits while the tenant's requests, which may be a whole queue, hold too many grammars."""
-        tenant = current_tenant.get()
-        async with self._next_compiles.setdefault(tenant, asyncio.Semaphore(_COMPILES_AT_ONCE)):
-            while self._bytes_in_use(tenant) >= TENANT_BYTES:
-                self._released.clear()
-                await self._released.wait()
-            yield
+    def _tenants_turn(self) -> asyncio.Semaphore:
+        return self._next_compiles.setdefault(current_tenant.get(), asyncio.Semaphore(_COMPILES_FOR_A_TENANT))
 
     def _bytes_in_use(self, tenant: str) -> int:
         return sum(one.memory_bytes for key, one in self._entries.items() if key[0] == tenant and one.users)

@@ -17,6 +17,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from lorahost.engine import patch_table
+from lorahost.engine.frontend.grammar_checks import check_grammar_beside_tools
 from lorahost.engine.frontend.openai_logprobs import DeferredLogprobs
 from lorahost.engine.frontend.openai_serving import ChatServing, CompletionServing, PartialReply
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
@@ -36,6 +37,12 @@ def parse_request(body: Json, *, chat: bool) -> ChatCompletionRequest | Completi
             # pydantic may leave the parts as an iterator, which could be read only once.
             if isinstance(message.get("content"), Iterator):
                 message["content"] = list(message["content"])
+        is_forced = getattr(request, "tool_choice", None) not in (None, "none", "auto")
+        if request.use_beam_search and (is_forced or request.extract_structured_outputs()):
+            raise InvalidRequest(
+                "Beam search follows no grammar. Remove `use_beam_search`, or the grammar, response format "
+                "or forced tool choice."
+            )
     # Without a side, vLLM tokenises all of a text however little of it is kept.
     if request.truncate_prompt_tokens is not None:
         request.truncation_side = request.truncation_side or "left"
@@ -80,9 +87,14 @@ class VllmOpenAIRequest:
     def choices(self) -> int:
         prompt = getattr(self.request, "prompt", None)
         is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        return (len(prompt or ()) if is_several else 1) * (self.request.n or 1)
+        texts = len(prompt or ()) if is_several else int(prompt is not None)
+        embeddings = getattr(self.request, "prompt_embeds", None)
+        prompts = texts + (len(embeddings) if isinstance(embeddings, list) else embeddings is not None)
+        return max(prompts, 1) * (self.request.n or 1)
 
     async def respond(self) -> Json | AsyncGenerator[Json, None]:
+        if isinstance(self.request, ChatCompletionRequest):
+            await check_grammar_beside_tools(self.request, self.submitter.grammars)
         with validation_errors():
             reply = await (
                 self._own_copy(self.layer.chat).create_chat_completion(self.request)

@@ -29,6 +29,14 @@ class _Deferred(NamedTuple):
     has_text_offsets: bool
 
 
+class _PromptLogprobs(EncodedArray):
+    """Positions whose keys an output formatter reads as token ids, although JSON has made strings of them."""
+
+    def __iter__(self) -> Iterator[object]:
+        for position in super().__iter__():
+            yield {int(id_): one for id_, one in position.items()} if isinstance(position, dict) else position
+
+
 class DeferredLogprobs:
     """The log-probs of one call that vLLM has left out of its reply or chunks, and that `fill` puts in."""
 
@@ -75,7 +83,7 @@ class DeferredLogprobs:
 
     async def prompt_logprobs(self, prompt: Positions) -> EncodedArray:
         """The value of vLLM's own field `prompt_logprobs`."""
-        array = EncodedArray()
+        array = _PromptLogprobs()
         for scores, size in _slices(prompt):
             array.extend([position and _dump(position) for position in scores])
             await self._pacer.add(size)

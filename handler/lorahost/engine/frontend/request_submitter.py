@@ -13,7 +13,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.stats import RequestStateStats
 
-from lorahost.engine.frontend.grammar_pool import GrammarPool
+from lorahost.engine.frontend.grammar_pool import GrammarPool, PackedJob, compile_job
 from lorahost.engine.frontend.logprob_limit import LogprobLimit
 from lorahost.engine.frontend.output_queue import OutputQueue
 from lorahost.engine.frontend.packed_logprobs import has_nan
@@ -64,7 +64,8 @@ class RequestSubmitter:
         self._running: set[str] = set()
         self._logprobs = LogprobLimit(limits.vocab_size)
         self._closed = False
-        self._grammars = grammars
+        self.grammars = grammars
+        self._grammar_job: PackedJob | None = None
 
     async def generate(
         self,
@@ -72,6 +73,7 @@ class RequestSubmitter:
         sampling: SamplingParams,
         _request_id: str = "",
         usage: TokenUsage | None = None,
+        repeats_prompt: bool = False,
         **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """As `AsyncLLM.generate`, but under an id of our own, as a caller's could be another's."""
@@ -81,13 +83,14 @@ class RequestSubmitter:
             check_sampling_limits(sampling, self.input_processor)
             self._check(token_ids, sampling)
             self._logprobs.count_prompt(len(token_ids), sampling)
-            async with self._grammars.compiled(sampling, self.input_processor) as sampling:
+            async with self.grammars.compiled(sampling, self._job_of(sampling)) as sampling:
                 if self._closed:
                     raise GenerationFailed("The call has ended.")
                 self._running.add(request_id)
                 self.usages.append(usage := usage or TokenUsage())
                 if caller := self._caller:
-                    caller.feeder.expect(request_id, Submission(caller.tenant, caller.gate, usage))
+                    submission = Submission(caller.tenant, caller.gate, usage, repeats_prompt)
+                    caller.feeder.expect(request_id, submission)
                 with validation_errors():
                     collector = await self._llm.add_request(request_id, prompt, sampling, **options)
                 outputs, statistics = OutputQueue(collector), self._statistics(request_id)
@@ -123,6 +126,14 @@ class RequestSubmitter:
 
     def check_admission(self, count: int) -> None:
         self._llm.check_admission(count)
+
+    def _job_of(self, sampling: SamplingParams) -> PackedJob | None:
+        if not (job := compile_job(sampling, self.input_processor)):
+            return None
+        # All the prompts of a call have the same grammar, and a large one is slow to pack.
+        if not self._grammar_job or self._grammar_job.job != job:
+            self._grammar_job = PackedJob(job)
+        return self._grammar_job
 
     def _statistics(self, request_id: str) -> list[RequestStateStats | None]:
         """vLLM's live statistics of each of the request's choices, which say if its logits held NaN."""

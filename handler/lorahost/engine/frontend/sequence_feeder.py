@@ -26,6 +26,8 @@ class Submission:
     tenant: str
     gate: SequenceGate
     usage: TokenUsage
+    # Whether an earlier submission has had this prompt's first choice.
+    repeats_prompt: bool
     # The engine's id of each choice that has been handed over.
     ids: list[str] = field(default_factory=list)
     prefix_hashes: list[int] | None = None
@@ -81,7 +83,8 @@ class SequenceFeeder:
         patch_table.CACHE_SALT.apply_to(request, hashlib.sha256(salt.encode()).hexdigest())
         task = asyncio.create_task(self._run(request))
         task.add_done_callback(partial(self._pass_on_failure, request.request_id))
-        self._sequences[request.request_id] = _Sequence(submission, not submission.ids, task)
+        is_first = not submission.ids and not submission.repeats_prompt
+        self._sequences[request.request_id] = _Sequence(submission, is_first, task)
         submission.ids.append(request.request_id)
         self._held_back += 1
 

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from llguidance import regex_to_lark
@@ -18,8 +18,10 @@ from vllm.v1.structured_output.backend_types import (
     StructuredOutputGrammar,
     StructuredOutputOptions,
 )
-from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
+from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend, validate_xgrammar_grammar
 from vllm.v1.structured_output.request import get_structured_output_key
+from vllm.v1.structured_output.utils import grammar_is_likely_lark
+from xgrammar import Grammar
 
 from lorahost.errors import InvalidRequest
 
@@ -31,6 +33,25 @@ _BACKENDS: dict[str, type[StructuredOutputBackend]] = {
 }
 _RAISED_BY_GRAMMARS = (VLLMClientError, ValueError, RuntimeError, TypeError, LookupError, AttributeError)
 _REPEATED_GROUP = re.compile(r"\)[*+{]")
+
+
+class XgrammarSupport(NamedTuple):
+    """Whether xgrammar can parse a grammar, and its EBNF if it came as choices or as a grammar's text."""
+
+    is_supported: bool
+    ebnf: str | None = None
+
+
+def xgrammar_support(grammar: StructuredOutputsParams) -> XgrammarSupport:
+    try:
+        # This also turns choices into EBNF.
+        validate_xgrammar_grammar(SamplingParams(structured_outputs=grammar))
+    except _RAISED_BY_GRAMMARS:
+        return XgrammarSupport(is_supported=False)
+    text = grammar.grammar
+    return XgrammarSupport(
+        True, str(Grammar.from_lark(text)) if text and grammar_is_likely_lark(text) else text
+    )
 
 
 class Matcher:
@@ -47,7 +68,7 @@ class Matcher:
     def advance(self, tokens: list[int]) -> None:
         """Raises ValueError if the grammar does not allow the tokens, or passes its backend's limits."""
         grammar = self._grammar
-        if isinstance(grammar, GuidanceGrammar):
+        if isinstance(grammar, GuidanceGrammar) and grammar.ll_matcher.is_accepting():
             tokens = [grammar.ll_tokenizer.eos_token if one in self._stop_ids else one for one in tokens]
         if not grammar.is_terminated() and not grammar.accept_tokens("", tokens):
             raise ValueError("The grammar does not allow a token that was sampled.")
@@ -64,10 +85,8 @@ class Matcher:
             if grammar.ll_matcher.is_error():
                 raise ValueError(grammar.ll_matcher.get_error())
             # llguidance knows only the tokenizer's own stop token, and a chat model may prefer another.
-            may_stop = grammar.ll_matcher.is_accepting()
-            for token in self._stop_ids:
-                byte, bit = divmod(token, 8)
-                self.mask[byte] = self.mask[byte] & ~(1 << bit) | may_stop << bit
+            for token in self._stop_ids if grammar.ll_matcher.is_accepting() else ():
+                self.mask[token // 8] |= 1 << token % 8
 
 
 class GrammarCompiler:
@@ -91,11 +110,12 @@ class GrammarCompiler:
             sampling = SamplingParams(structured_outputs=grammar)
             sampling._validate_structured_outputs(model, options, self._tokenizer)
             kind, text = get_structured_output_key(grammar)
-            if options.backend == "auto" and grammar.regex and _REPEATED_GROUP.search(text):
+            chose_xgrammar = options.backend == "auto" and grammar._backend == "xgrammar"
+            if chose_xgrammar and grammar.regex and _REPEATED_GROUP.search(text):
                 # A repeated group is often ambiguous, and then xgrammar takes seconds for each token.
                 with suppress(ValueError):
-                    # As in xgrammar, \d, \w and \s stand for ASCII characters only.
-                    return self._matcher("guidance", kind, regex_to_lark(text, "dws"), stop_ids)
+                    # As in xgrammar, \d, \w and \s match only ASCII, and a dot matches a newline too.
+                    return self._matcher("guidance", kind, regex_to_lark(f"(?s){text}", "dws"), stop_ids)
             return self._matcher(str(grammar._backend), kind, text, stop_ids)
         except _RAISED_BY_GRAMMARS as error:
             raise InvalidRequest(f"The structured output cannot be used. {str(error)[:1000]}") from None

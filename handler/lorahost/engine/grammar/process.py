@@ -25,7 +25,7 @@ import psutil
 from vllm.config import VllmConfig
 from vllm.sampling_params import StructuredOutputsParams
 
-from lorahost.engine.grammar.compiler import GrammarCompiler, Matcher
+from lorahost.engine.grammar.compiler import GrammarCompiler, Matcher, xgrammar_support
 from lorahost.engine.grammar_protocol import LONGEST_MESSAGE, TOKEN_TYPE, new_socket
 from lorahost.processes.fork_server import Ready
 from lorahost.processes.lifetime import die_with_parent
@@ -40,12 +40,19 @@ _WATCH_MILLISECONDS = 100
 
 
 class CompileJob(NamedTuple):
-    """The only message to a grammar process. The reply is `Compiled`, or an InvalidRequest."""
+    """The message to a grammar process that compiles. The reply is `Compiled`, or an InvalidRequest."""
 
     grammar: StructuredOutputsParams
     stop_ids: set[int]
     compile_seconds: float
     mask_seconds: float
+
+
+class CheckJob(NamedTuple):
+    """The message to a grammar process that only parses. It replies with `XgrammarSupport`, and ends."""
+
+    grammar: StructuredOutputsParams
+    compile_seconds: float
 
 
 class Compiled(NamedTuple):
@@ -74,12 +81,15 @@ def _serve_grammar(compiler: GrammarCompiler, server: Connection) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     memory_before = _private_memory()
     _limit_memory(COMPILE_MEMORY)
-    job: CompileJob = server.recv()
+    job: CompileJob | CheckJob = server.recv()
     _exit_on_hang_up(server.fileno())
     # The signal ends the process.
     signal.setitimer(signal.ITIMER_PROF, job.compile_seconds)
     # Niceness belongs to a thread and cannot be lowered again, so the matchers must not inherit it.
     with ThreadPoolExecutor(1, initializer=os.nice, initargs=(_COMPILE_NICENESS,)) as thread:
+        if isinstance(job, CheckJob):
+            server.send(thread.submit(xgrammar_support, job.grammar).result())
+            return
         matcher = thread.submit(compiler.compile, job.grammar, job.stop_ids).result()
     signal.setitimer(signal.ITIMER_PROF, 0)
     with new_socket() as listener:

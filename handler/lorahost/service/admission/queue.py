@@ -31,16 +31,17 @@ class Queue:
         """Counts a call that is new or has grown. Raises Overloaded, or refuses a heavier tenant's call."""
         if not ticket.has_started:
             load = self._loads.get(tenant.name) or _Load(tenant)
-            counted = load.calls.get(ticket, 0)
-            others = load.total - counted
+            others = load.total - load.calls.get(ticket, 0)
             if (limit := tenant.max_concurrent_requests) and others >= limit:
                 raise QuotaExceeded(
                     f"This tenant has {others} completions running or waiting, and its "
                     f"max_concurrent_requests is {limit}. Try again when one has ended."
                 )
-            if self._total - counted >= self._size:
+            # A list of adapters may count against several tenants.
+            own = (self._loads[name].calls.get(ticket, 0) for name in ticket.sequences if name in self._loads)
+            if (total := self._total - sum(own)) >= self._size:
                 own_share = (others + max(1, ticket.sequences[tenant.name])) / tenant.weight
-                self._make_room(ticket, own_share, self._total - counted)
+                self._make_room(ticket, own_share, total)
         self.recount(ticket, tenant)
 
     def recount(self, ticket: Ticket, tenant: Tenant) -> None:
@@ -68,12 +69,17 @@ class Queue:
             "this one. Try again shortly."
         )
         heavier = [load for load in self._loads.values() if load.total / load.tenant.weight > own_share]
-        for load in sorted(heavier, key=lambda load: -load.total / load.tenant.weight):
-            for ticket in reversed(load.calls):
-                if not ticket.has_started and ticket is not newcomer:
-                    self.leave(ticket)
-                    ticket.refuse(full)
-                    return
-        # All the heavier tenants' calls have started. Nothing is pre-empted, so the queue grows, to a point.
-        if not heavier or total >= 2 * self._size + max(load.total for load in heavier):
+        if not heavier:
+            raise full
+        if newcomer.has_made_room:
+            return
+        heavier.sort(key=lambda load: -load.total / load.tenant.weight)
+        # Nothing is pre-empted. So if all of the heaviest tenant's calls have started, the queue may grow.
+        may_grow = total < 2 * self._size + heavier[0].total
+        calls = (ticket for load in (heavier[:1] if may_grow else heavier) for ticket in reversed(load.calls))
+        if newest := next((one for one in calls if not one.has_started and one is not newcomer), None):
+            self.leave(newest)
+            newest.refuse(full)
+            newcomer.has_made_room = True
+        elif not may_grow:
             raise full

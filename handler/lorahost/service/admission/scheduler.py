@@ -8,6 +8,7 @@ import asyncio
 import bisect
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
@@ -161,13 +162,19 @@ class Scheduler:
         self._round_is_due = self._waits_for_a_step = False
         self._slots.begin_round()
         heapq.heapify(turns := [rank(account) for account in self._waiting])
-        while turns and self._free_places:
+        # While a tenant waits for its own earlier prompts, others may get ahead of it by its next one.
+        most_served = math.inf
+        while turns and self._free_places and turns[0][0] < most_served:
             account = heapq.heappop(turns)[-1]
             if account.is_at_its_limit or not (sequence := self._first_with_a_slot(account)):
                 continue
             if self._next_step_is_full(account):
                 self._waits_for_a_step = True
-                return
+                if account not in self._unread:
+                    return
+                cost = sequence.request.prompt_tokens / account.tenant.weight
+                most_served = min(most_served, account.served + cost)
+                continue
             if not sequence.turn.cancelled() and sequence.requester.start(sequence.request):
                 self._start(sequence)
             self._dequeue(sequence)

@@ -21,6 +21,8 @@ class Ticket:
     # Once a sequence has started, no limit refuses the call.
     has_started: bool = False
     is_refused: bool = False
+    # Whether another call has been refused for its sake.
+    has_made_room: bool = False
     # Of its body and images in memory, or of its upload on the disk.
     size: int = 0
 

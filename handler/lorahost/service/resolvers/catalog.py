@@ -68,7 +68,7 @@ class Catalog:
 
     def names(self, tenant: Tenant | None) -> list[str]:
         """The names in order: all of them, or those that a tenant may know of."""
-        return sorted(filter(tenant.owns, self.records) if tenant else self.records)
+        return sorted(tenant.own_names(self.records) if tenant else self.records)
 
     async def latest(self, name: str) -> Record | None:
         """A name's record as the registry has it now, for a call that is about to change it."""
