@@ -50,10 +50,14 @@ def fill_interpreters_gaps():
     from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
 
     libdevice.isnan = lambda x: x != x
-    load, min_max = InterpreterBuilder.create_masked_load, ReduceOps.min_max
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    min_max = ReduceOps.min_max
     # A mask that was broadcast from a scalar is no longer boolean.
     InterpreterBuilder.create_masked_load = lambda builder, pointers, mask, *rest: load(
         builder, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *rest
+    )
+    InterpreterBuilder.create_masked_store = lambda builder, pointers, value, mask, *rest: store(
+        builder, pointers, value, TensorHandle(mask.data.astype(bool), mask.dtype), *rest
     )
 
     # It has no bfloat16 arithmetic, to which one kernel for experts casts. So that cast keeps the type.
