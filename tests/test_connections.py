@@ -96,6 +96,7 @@ def test_clients_that_stall_are_dropped():
         second_head = site.connect(head("/"))
         reply(second_head)
         stalled = {
+            site.connect(): b"",
             site.connect(b"POST / HTTP/1.1\r\nHost: "): b"x",
             second_head: b"G",
             site.connect(head("/", 10**6)): b"",
@@ -111,9 +112,9 @@ def test_clients_that_stall_are_dropped():
 
 def test_an_idle_connection_is_closed_after_the_keep_alive():
     with serving(keep_alive_seconds=0.1) as site:
-        client, unused = site.connect(head("/")), site.connect()
+        client = site.connect(head("/"))
         assert reply(client) == b"xx"
-        until(lambda: is_dropped(client) and is_dropped(unused))
+        until(lambda: is_dropped(client))
 
 
 def test_unread_replies_share_a_budget_and_the_oldest_goes_first():
@@ -140,13 +141,12 @@ def test_clients_that_are_slow_or_kept_waiting_are_served():
     with serving(stall_seconds=STALL) as site:
         pooled, waiting = site.connect(head("/")), site.connect(head("/wait"))
         reply(pooled)
-        unused = site.connect()
         unread = site.connect(head("/wait", 70_001) + b"x" * 70_000)
         expecting = site.connect(head("/wait", 1, "Expect: 100-continue"))
         slow = [lambda: reads_slowly([]), lambda: reads_slowly(["Connection: close"]), sends_slowly]
         assert together(lambda client: client(), [*slow, lambda: sends_slowly("/early")]) == [True] * 4
         site.go.set()
-        rests = {pooled: head("/"), unused: head("/"), waiting: b"", unread: b"x", expecting: b"x"}
+        rests = {pooled: head("/"), waiting: b"", unread: b"x", expecting: b"x"}
         for client, rest in rests.items():
             client.sendall(rest)
             assert reply(client) == b"xx"

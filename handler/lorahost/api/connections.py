@@ -169,7 +169,9 @@ class Connection(H11Protocol):
 
     def _reading_state(self) -> _State:
         if self.conn.their_state is h11.IDLE:
-            return _State.HEAD if self.conn.trailing_data[0] else _State.NEXT_REQUEST
+            # Only a connection that has carried a request is kept alive. A new one owes its first head.
+            is_between_requests = self.cycle is not None and not self.conn.trailing_data[0]
+            return _State.NEXT_REQUEST if is_between_requests else _State.HEAD
         if self.conn.their_state is h11.SEND_BODY:
             return _State.UNWANTED_BODY if self.cycle.response_complete else _State.BODY
         return _State.APPLICATION
