@@ -45,7 +45,8 @@ class Layout:
     model_type: str
     modules: dict[str, ModuleSpec]
     embedding: str
-    head: str
+    # None where the model embeds or classifies. Its layout is then that of the backbone alone.
+    head: str | None
     tied: bool
     # Rows of q, k and v, for models that keep the three in one matrix.
     qkv_sizes: tuple[int, int, int]
@@ -73,8 +74,8 @@ class Layout:
         return parameter
 
 
-def read_layout(folder: Path, *, trust_remote_code: bool = False) -> Layout:
-    return layout_of(build_empty_model(folder, trust_remote_code=trust_remote_code))
+def read_layout(folder: Path, *, trust_remote_code: bool = False, pools: bool = False) -> Layout:
+    return layout_of(build_empty_model(folder, trust_remote_code=trust_remote_code, pools=pools))
 
 
 def model_class(architectures: Sequence[str] | None) -> Any:
@@ -86,8 +87,13 @@ def model_class(architectures: Sequence[str] | None) -> Any:
     return built_in if generates else None
 
 
-def build_empty_model(folder: Path, *, trust_remote_code: bool = False) -> "PreTrainedModel":
-    """Builds transformers' model from its config alone, with no memory behind its parameters."""
+def build_empty_model(
+    folder: Path, *, trust_remote_code: bool = False, pools: bool = False
+) -> "PreTrainedModel":
+    """Builds transformers' model from its config alone, with no memory behind its parameters.
+
+    For a task that `pools` it has no head, and is an encoder's bare class or a decoder's class for text.
+    """
     import torch
     import transformers
 
@@ -95,7 +101,10 @@ def build_empty_model(folder: Path, *, trust_remote_code: bool = False) -> "PreT
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         with torch.device("meta"):
-            if built_in := model_class(config.architectures):
+            if pools and is_encoder(config.model_type):
+                model = transformers.AutoModel.from_config(config, trust_remote_code=trust_remote_code)
+                model.pooler = None  # type: ignore[assignment]
+            elif built_in := model_class(config.architectures):
                 model = built_in(config)
             else:
                 auto_model = transformers.AutoModelForCausalLM
@@ -103,7 +112,16 @@ def build_empty_model(folder: Path, *, trust_remote_code: bool = False) -> "PreT
     except (ValueError, KeyError, TypeError, AttributeError, OSError, ImportError) as error:
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise CheckpointError(f"transformers cannot build a model from config.json: {reason}") from None
+    if pools and model.get_output_embeddings() is not None:
+        model.set_output_embeddings(None)
     return model
+
+
+def is_encoder(model_type: str) -> bool:
+    """Whether models of this type are pre-trained by filling in masked tokens, as BERT is."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    return model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def layout_of(model: Any) -> Layout:
@@ -111,7 +129,7 @@ def layout_of(model: Any) -> Layout:
     from transformers.core_model_loading import WeightRenaming
 
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+    embedding, head = names[model.get_input_embeddings()], names.get(model.get_output_embeddings())
     config, text = model.config, model.config.get_text_config()
     language_model = model if text is config else model.get_decoder()
     of_text = {*language_model.modules(), model.get_input_embeddings(), model.get_output_embeddings()}
@@ -121,7 +139,8 @@ def layout_of(model: Any) -> Layout:
         if (found := _describe(module))
     }
     modules[embedding] = ModuleSpec("embedding", modules[embedding].shape)
-    modules[head] = ModuleSpec("head", modules[head].shape, modules[head].has_bias)
+    if head:
+        modules[head] = ModuleSpec("head", modules[head].shape, modules[head].has_bias)
     first_layer = text.per_layer_config[0] if text.is_heterogeneous else text
     heads = getattr(first_layer, "num_attention_heads", None) or 1
     head_size = getattr(first_layer, "head_dim", None) or modules[embedding].shape[1] // heads
@@ -131,7 +150,7 @@ def layout_of(model: Any) -> Layout:
         modules,
         embedding,
         head,
-        model.get_input_embeddings().weight is model.get_output_embeddings().weight,
+        head is not None and model.get_input_embeddings().weight is model.get_output_embeddings().weight,
         (heads * head_size, kv_rows, kv_rows),
         [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)],
         kv_cache_shape(text, modules[embedding].shape[1]),

@@ -3,24 +3,28 @@
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lorahost.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, parse_manifest
 from lorahost.checkpoint.model_config import normalize_config, parse_config
+from lorahost.checkpoint.pooling.task import MODULES_FILE, task_of
 from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
 from lorahost.errors import CheckpointError, SettingsError, StorageError, safe_repr
 from lorahost.settings import FAST_LOADER, Settings
 from lorahost.storage import FileEntry, Source, Storage, open_source, open_storage
 from lorahost.storage.folder import FolderStorage
 from lorahost.storage.interfaces import disk_errors
+from lorahost.tasks import Task
 from lorahost.text import decode, json_object
 
 # The formats that lorahost chooses a loader for. Any other goes to vLLM with all the model's files.
 OWN_FORMATS = ("auto", "hf", "safetensors", "runai_streamer", FAST_LOADER)
 UNFINISHED = "shards/unfinished.json"
+# Beside the chunks of a model that embeds or classifies: the tensors that the engine does not hold.
+HEAD_FILE = "head.safetensors"
 
 _MAX_SMALL_FILE = 128 * 2**20
 _WEIGHTS = (
@@ -50,6 +54,7 @@ class ModelFiles:
     chunks: Storage | None = None
     # AWS's own sharded artifact, which only AWS's loader reads.
     made_by_aws: bool = False
+    task: Task = Task.GENERATION
 
     @property
     def weight_bytes(self) -> int:
@@ -93,6 +98,7 @@ class ModelFiles:
             (folder / "config.json").write_text(json.dumps(normalize_config(self.config), indent=2))
 
     def _place(self, entry: FileEntry, target: Path) -> None:
+        target.parent.mkdir(exist_ok=True)
         if local := self.source.local_file(entry):
             target.symlink_to(local)
         else:
@@ -129,6 +135,30 @@ def open_model(settings: Settings) -> ModelFiles:
             "a folder, an s3:// prefix or a hub id."
         )
     config = parse_config(_read(source, entries.pop("config.json")))
+    task = task_of(settings, config, entries)
+    if task.pools and settings.load_format not in OWN_FORMATS:
+        raise SettingsError(f"option.load_format={settings.load_format} cannot serve {task}. Remove it.")
+    model = _with_weights(settings, source, config, entries)
+    pooling_files = _pooling_files(model, entries) if task.pools else []
+    return replace(model, task=task, small_files=model.small_files + pooling_files)
+
+
+def _pooling_files(model: ModelFiles, entries: dict[str, FileEntry]) -> list[FileEntry]:
+    """The files in the folders of sentence-transformers' modules, and a sharded model's head."""
+    files = [entries[HEAD_FILE]] if model.manifest and HEAD_FILE in entries else []
+    if MODULES_FILE not in entries:
+        return files
+    try:
+        folders = {module["path"] for module in json.loads(_read(model.source, entries[MODULES_FILE]))}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise CheckpointError(f"{MODULES_FILE} in {model.source.label} is damaged. Copy it again.") from None
+    in_folders = (entry for entry in model.source.entries(1) if "/" in entry.name)
+    return files + [entry for entry in in_folders if entry.name.partition("/")[0] in folders]
+
+
+def _with_weights(
+    settings: Settings, source: Source, config: dict[str, Any], entries: dict[str, FileEntry]
+) -> ModelFiles:
     if settings.load_format not in OWN_FORMATS:
         return ModelFiles(source, config, list(entries.values()), [])
 

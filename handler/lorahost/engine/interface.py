@@ -3,11 +3,16 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from lorahost.adapters.prepared import PreparedAdapter
+from lorahost.checkpoint.pooling.pooler import PoolerConfig
 from lorahost.engine.encoded_json import EncodedArray
+from lorahost.tasks import Task
 from lorahost.text import Json
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -152,6 +157,34 @@ class ApiRequest(Protocol):
         """Runs the request. Returns the reply, or the events of a streamed one, each with its `type`."""
 
 
+# A text, a pair of texts, or token ids with their special tokens.
+PoolingInput = str | tuple[str, str] | list[int]
+
+
+@dataclass(frozen=True)
+class PoolingOptions:
+    """How the inputs of one call to embed or classify become tokens."""
+
+    # Without it, an input that is too long is refused.
+    truncate: bool = True
+    # The end of a text that is cut off. Of a pair, the longer text is cut first.
+    truncation_side: Literal["left", "right"] = "right"
+    # A limit below the pooler's own, special tokens included.
+    max_tokens: int | None = None
+    # One of the pooler's prompts, in place of its default.
+    prompt_name: str | None = None
+    add_special_tokens: bool = True
+
+
+class Pooled(NamedTuple):
+    """The results of one call to embed or classify, in the order of its inputs."""
+
+    # Embeddings or logits, as the pooler's last layer gives them: finite, float32, [inputs, size].
+    values: "Tensor"
+    # How many tokens the model was given of each input.
+    tokens: list[int]
+
+
 class EngineSession(Protocol):
     """The base model or one adapter, for the length of one call."""
 
@@ -167,6 +200,13 @@ class EngineSession(Protocol):
         """The text's token ids, or only the last `keep_last` of them."""
 
     def generation(self, prompt: list[int], params: GenerationParams) -> Generation: ...
+
+    @property
+    def pooler(self) -> PoolerConfig | None:
+        """None where the engine generates, and where it classifies and this model has no head."""
+
+    async def pool(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> Pooled:
+        """Embeds or classifies with the `pooler`, each input as a sequence. Checks all before it runs any."""
 
     def parse_openai(self, body: Json, *, chat: bool) -> OpenAIRequest:
         """Validates the body. This blocks for as long as the body is large, and any thread may call it."""
@@ -188,6 +228,9 @@ class EngineSession(Protocol):
 
 class Engine(Protocol):
     """The running model. The caller decides which adapters are in host memory, and how many run at once."""
+
+    @property
+    def task(self) -> Task: ...
 
     @property
     def max_model_len(self) -> int: ...

@@ -36,6 +36,7 @@ _FALLBACKS = {
     "SM_NUM_GPUS": "tensor_parallel_degree",
     "HF_MODEL_ID": "model_id",
     "HF_REVISION": "revision",
+    "HF_TASK": "task",
     "HF_MODEL_TRUST_REMOTE_CODE": "trust_remote_code",
     "HUGGING_FACE_HUB_TOKEN": "hf_token",
     "HF_TOKEN": "hf_token",

@@ -19,6 +19,7 @@ from lorahost.settings.properties import FILE_NAME, MAX_BYTES, parse_properties
 from lorahost.settings.schema import Settings
 from lorahost.settings.vllm_defaults import vllm_defaults
 from lorahost.settings.vllm_options import option_kinds, parse_option
+from lorahost.tasks import Task, task_named
 
 Given = dict[str, SettingValue]
 ReadRemote = Callable[[str], bytes | None]
@@ -26,7 +27,7 @@ ReadRemote = Callable[[str], bytes | None]
 DEFAULT_FOLDER = Path("/opt/ml/model")
 # Real keys of DJL, which would otherwise be taken for misspellings.
 _DJL_ONLY = {
-    "engine", "entrypoint", "rolling_batch", "async_mode", "task", "mpi_mode", "handler", "model_dir",
+    "engine", "entrypoint", "rolling_batch", "async_mode", "mpi_mode", "handler", "model_dir",
     "device_id", "minworkers", "maxworkers", "min_workers", "max_workers", "batch_size", "max_batch_delay",
     "max_idle_time", "load_on_devices", "parallel_loading", "enable_streaming", "pythonexecutable",
     "retry_threshold", "features", "adapters", "cluster_size", "request_tracking_id",
@@ -102,13 +103,14 @@ def load_settings(
     _refuse_other_engines(given)
     if "quantize" in given and given["quantize"].value.lower() == "none":
         del given["quantize"]
+    about_task = _resolve_task(given)
 
     fixed = {"folder": folder, "folder_name": line.folder_name, "on_sagemaker": environment.on_sagemaker}
     settings = _validated(given, fixed)
     unknown = {key: item for key, item in given.items() if key not in OWN_KEYS and key not in option_kinds()}
     origins = {key: item.origin for key, item in given.items() if key not in unknown}
     warnings = _warnings(unknown, [from_aws, line.values]) + _open_updates_warning(settings, environment)
-    return LoadedSettings(settings, origins, warnings)
+    return LoadedSettings(settings, origins, about_task + warnings)
 
 
 def _properties_at(model: SettingValue, read_remote: ReadRemote | None) -> Given:
@@ -189,6 +191,20 @@ def _resolve_aliases(given: Given) -> Given:
                 "They are one setting: remove one."
             )
     return resolved
+
+
+def _resolve_task(given: Given) -> list[str]:
+    """Gives `task` its own name, or that of vLLM's `convert`. Returns a warning if it names no task."""
+    item = given.pop("task", None) or given.get("convert")
+    if item and (task := task_named(item.value)):
+        given["task"] = SettingValue(task, item.origin)
+    elif item and item.value.lower() not in ("auto", "none"):
+        # No error, as DJL has many more tasks, such as `conversational`, that mean generation here.
+        return [
+            f"The task {safe_repr(item.value)} ({item.origin}) is none of {', '.join(Task)}, so the model's "
+            "own is served."
+        ]
+    return []
 
 
 def _refuse_other_engines(given: Given) -> None:

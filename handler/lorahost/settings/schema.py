@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from lorahost.adapter_features import Feature
+from lorahost.tasks import Task
 
 FAST_LOADER = "sagemaker_fast_model_loader"
 LARGEST_RANK = 512
@@ -91,6 +92,8 @@ class Settings(BaseModel):
 
     model_id: str | None = None
     revision: str | None = None
+    task: Task | None = None
+    normalize: bool | None = None
     served_model_name: str = "lmi"
     other_model_names: Annotated[tuple[str, ...], ExactlyListed] = ()
     load_format: Annotated[str, Lowered] = "auto"
