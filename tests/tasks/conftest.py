@@ -1,0 +1,1 @@
+"""Embedding, reranking and classifying. These need the `trainers` extra, and run by scripts/test-tasks."""
