@@ -40,6 +40,7 @@ from lorahost.service.metrics import Metrics
 from lorahost.service.resolvers.resolver import AdapterRef
 from lorahost.service.service import Service
 from lorahost.settings import Settings
+from lorahost.tasks import Task
 from tests.support.scrape import Scrape
 
 LAYOUT = Layout("test", {"embed": ModuleSpec("embedding", (8, 4))}, "embed", "embed", True, (4, 4, 4))
@@ -88,6 +89,7 @@ class FakeEngine:
     """Keeps the text of each adapter that is loaded, and of those that are pinned."""
 
     failure, batch_limits, queued_sequences = None, BatchLimits(sequences=8, tokens=512), 0
+    task = Task.GENERATION
 
     def __init__(self):
         self.loaded, self.pinned, self._ids = {}, ([], []), itertools.count()
