@@ -14,8 +14,8 @@ experts     gate_a and up_a [experts, r, hidden], gate_b and up_b [experts, inte
             down_a [experts, r, intermediate], down_b [experts, hidden, r]
             Gate and up are the two halves of the outputs of `gate_up_proj`, whatever a model does with them.
 
-Files that travel with the adapter are byte tensors named `:<file name>`. Each float tensor has the
-narrowest type that holds it exactly, so the file does not depend on the engine's type.
+Files that travel with the adapter, its own pooler among them, are byte tensors named `:<file name>`. Each
+float tensor has the narrowest type that holds it exactly, so the file does not depend on the engine's type.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lorahost.adapter_features import Feature, feature_of
 from lorahost.checkpoint.base_identity import BasePart
@@ -32,12 +32,14 @@ from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
 from lorahost.errors import AdapterRefused, StorageError
 from lorahost.storage.folder import FolderStorage
 from lorahost.storage.interfaces import disk_errors
+from lorahost.tasks import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Format 2 has `norm_bias`. A file without it is written as format 1, so that its digest stays the same.
-FORMAT = 2
+# Format 2 has `norm_bias`, and format 3 a `task`. A file is written in the oldest format that holds it, so
+# that its digest stays the same.
+FORMAT = 3
 CODE_FILE = "model.py"
 
 # module -> part -> tensor
@@ -57,6 +59,8 @@ class Summary(BaseModel):
     replaced_rows: int
     peak: float
     peak_tensor: str
+    # The task of the servers that it was prepared for.
+    task: Task = Field(default=Task.GENERATION, exclude_if=lambda task: task is Task.GENERATION)
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,7 @@ def write_prepared(
     base_vocab_size: int,
     vocab_size: int,
     files: Mapping[str, bytes],
+    task: Task = Task.GENERATION,
 ) -> PreparedAdapter:
     """Writes the file. `base` is the layout's fingerprint. Empties `parts`, so that memory holds one copy."""
     import torch
@@ -136,7 +141,7 @@ def write_prepared(
     for name, content in files.items():
         tensors[f":{name}"] = torch.frombuffer(bytearray(content or b"\n"), dtype=torch.uint8)
     summary = Summary(
-        format=FORMAT if any(key.endswith(":norm_bias") for key in tensors) else 1,
+        format=3 if task.pools else 2 if any(key.endswith(":norm_bias") for key in tensors) else 1,
         base=base,
         rank=rank,
         features=tuple(sorted(features)),
@@ -144,6 +149,7 @@ def write_prepared(
         replaced_rows=rows,
         peak=peak[0],
         peak_tensor=peak[1],
+        task=task,
     )
     with disk_errors("The prepared adapter"):
         try:

@@ -93,7 +93,8 @@ class Pooler:
         for number, layer in enumerate(self.config.layers):
             weight, bias = (self.tensors.get(f"{number}.{part}") for part in ("weight", "bias"))
             pooled = _apply_layer(layer, pooled, weight, bias)
-        return pooled
+        # sentence-transformers' `truncate_dim` cuts after all the layers.
+        return pooled[..., : self.config.size]
 
 
 def _apply_layer(layer: PoolerLayer, x: "Tensor", weight: "Tensor | None", bias: "Tensor | None") -> "Tensor":

@@ -1,14 +1,18 @@
 """What preparing an adapter may ask of the base model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorahost.checkpoint.layout import Layout, read_layout
 from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.checkpoint.pooling.base_pooler import read_base_pooler
+from lorahost.checkpoint.pooling.head_tensors import read_head_tensors
+from lorahost.checkpoint.pooling.pooler import Pooler
 from lorahost.settings import Settings
 from lorahost.storage import Storage
+from lorahost.tasks import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,16 +31,29 @@ class BaseCheckpoint:
     takes_images: bool = False
     # What it is known as, of which those that are hub ids are compared with an adapter's config.
     names: tuple[str, ...] = ()
+    task: Task = Task.GENERATION
+    # As `read_base_pooler` gives it.
+    pooler: Pooler | None = None
+    # Where it classifies: the tensors after its backbone, from which an adapter's head starts.
+    head_tensors: Mapping[str, "Tensor"] = field(default_factory=dict)
 
 
 def open_base(settings: Settings, model: ModelFiles, staged: Path) -> BaseCheckpoint:
     # Deferred, because it imports torch.
     from lorahost.checkpoint.base_weights import BaseWeights
 
-    weights = BaseWeights(model, staged, read_layout(staged, trust_remote_code=settings.trust_remote_code))
+    layout = read_layout(staged, trust_remote_code=settings.trust_remote_code, pools=model.task.pools)
+    weights = BaseWeights(model, staged, layout)
     # A folder's name says nothing, and a relative one could pass for a hub id.
     on_hub = None if isinstance(model.source, Storage) else settings.model_source
     names = (on_hub, model.manifest.hub_id if model.manifest else None, settings.served_model_name)
     return BaseCheckpoint(
-        weights.resolved_layout(), staged, weights.read, settings.takes_images, tuple(filter(None, names))
+        weights.resolved_layout(),
+        staged,
+        weights.read,
+        settings.takes_images,
+        tuple(filter(None, names)),
+        model.task,
+        read_base_pooler(model, staged),
+        read_head_tensors(model, staged) if model.task is Task.CLASSIFICATION else {},
     )
