@@ -82,6 +82,14 @@ class InvalidRequest(LorahostError):
     """The request is understood, but a value in it cannot be honoured."""
 
 
+class EmptyInput(InvalidRequest):
+    """The request has nothing to embed or classify."""
+
+
+class WrongTask(InvalidRequest):
+    """The request asks for something that this kind of model does not do."""
+
+
 class BadRequest(LorahostError):
     """The call itself is wrong, rather than what it asks the model."""
 

@@ -19,6 +19,8 @@ from lorahost.api.adapter_selection import select_adapter
 from lorahost.api.call import Call, Dialect, encode
 from lorahost.api.inference_routes import Schema, answer
 from lorahost.api.json_body import SMALL_BODY, parse_json, read_json
+from lorahost.api.pooling import operations
+from lorahost.api.pooling.handlers import answer_with
 from lorahost.api.request_runner import RequestRunner
 from lorahost.errors import InvalidRequest, LorahostError, MalformedRequest, Overloaded, safe_repr
 from lorahost.service.service import Service
@@ -26,6 +28,12 @@ from lorahost.text import Json
 
 _PAUSE_SECONDS = 1.0
 _SCHEMAS: dict[str, Schema] = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
+_OPERATIONS = {
+    "/v1/embeddings": operations.OPENAI_EMBEDDINGS,
+    "/classify": operations.VLLM_CLASSIFY,
+    **dict.fromkeys(("/score", "/v1/score"), operations.VLLM_SCORE),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), operations.VLLM_RERANK),
+}
 
 
 class Line(NamedTuple):
@@ -145,13 +153,17 @@ class LineRunner:
         wrapper: Json = {}
 
         async def handler(service: Service, call: Call) -> None:
-            body, schema = await read_json(await call.read(service.settings.max_request_size)), None
+            body, url = await read_json(await call.read(service.settings.max_request_size)), ""
             if _is_wrapped(body):
                 call.dialect = "openai"
                 wrapper.update(id=f"batch_req_{call.id}", custom_id=body.get("custom_id"))
-                body, schema = body["body"], _schema_of(body)
+                body, url = body["body"], _url_of(body)
             body.pop("stream_options", None)
-            await answer(service, call, body | {"stream": False}, schema)
+            body["stream"] = False
+            if url in _OPERATIONS:
+                await answer_with(service, call, body, _OPERATIONS[url])
+            else:
+                await answer(service, call, body, _SCHEMAS.get(url))
 
         failure = await RequestRunner(self.service).handle(call, handler, "inference")
         data = _on_one_line(writer.data)
@@ -190,11 +202,11 @@ def _is_wrapped(body: Json) -> bool:
     return isinstance(body.get("body"), dict) and ("custom_id" in body or "url" in body)
 
 
-def _schema_of(wrapped: Json) -> Schema | None:
-    url = wrapped.get("url")
-    if url is not None and str(url) not in _SCHEMAS:
-        raise InvalidRequest(f"`url` must be {' or '.join(_SCHEMAS)}, not {safe_repr(url)}.")
-    return _SCHEMAS.get(str(url))
+def _url_of(wrapped: Json) -> str:
+    url, known = wrapped.get("url"), [*_SCHEMAS, *_OPERATIONS]
+    if url is not None and url not in known:
+        raise InvalidRequest(f"`url` must be one of {', '.join(known)}, not {safe_repr(url)}.")
+    return url or ""
 
 
 def _on_one_line(reply: bytes) -> bytes:

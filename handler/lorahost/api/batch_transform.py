@@ -39,7 +39,7 @@ async def invocations(service: Service, call: Call) -> None:
         is_small = len(data) < SMALL_BODY and data.count(b"\n") + data.count(b"\r") < _FEW_LINES
         lines = _lines(*given) if is_small else await asyncio.to_thread(_lines, *given)
     if not lines:
-        await answer(service, call, await parse_body(call, data))
+        await answer(service, call, await parse_body(call, data, takes_list=service.engine.task.pools))
         return
     # Each line has its own place in the queue, its own deadline, and its own entry in the usage log.
     call.has_lines = True

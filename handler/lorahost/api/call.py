@@ -15,7 +15,7 @@ from lorahost.service.service import Uses
 from lorahost.tenants.tenant import Tenant
 
 # Whose codes and error bodies a caller expects.
-Dialect = Literal["djl", "tgi", "openai", "anthropic"]
+Dialect = Literal["djl", "tgi", "tei", "openai", "anthropic"]
 # "typed_sse" also names each event after its `type`, as the Responses and Messages APIs do.
 Framing = Literal["jsonlines", "sse", "typed_sse"]
 

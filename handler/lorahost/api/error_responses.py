@@ -1,4 +1,4 @@
-"""Each failure's status and body, as DJL, TGI, OpenAI and Anthropic give them."""
+"""Each failure's status and body, as DJL, TGI, TEI, OpenAI and Anthropic give them."""
 
 from typing import Any, NamedTuple
 
@@ -14,6 +14,12 @@ class Codes(NamedTuple):
     openai: int
     # TGI's `error_type`.
     kind: str
+    # TEI's status, where it is not TGI's.
+    own_tei: int | None = None
+
+    @property
+    def tei(self) -> int:
+        return self.own_tei or self.tgi
 
     @property
     def anthropic(self) -> int:
@@ -28,6 +34,8 @@ _CODES: dict[type, Codes] = {
     errors.LorahostError: _everywhere(500, "incomplete_generation"),
     errors.MalformedRequest: Codes(424, 422, 400, "validation"),
     errors.InvalidRequest: Codes(424, 422, 400, "validation"),
+    errors.EmptyInput: Codes(424, 422, 400, "validation", own_tei=400),
+    errors.WrongTask: Codes(424, 422, 400, "validation", own_tei=424),
     errors.AdapterRefused: Codes(424, 422, 400, "validation"),
     errors.StorageError: Codes(424, 422, 400, "validation"),
     errors.UnknownAdapter: Codes(424, 422, 404, "validation"),
@@ -57,6 +65,8 @@ _ANTHROPIC_TYPES = {
     429: "rate_limit_error",
     504: "timeout_error",
 }
+# TEI's type of error for a status. Any other 4xx is one of validation, and 5xx the backend's.
+_TEI_TYPES = {424: "Backend", 429: "Overloaded", 503: "Unhealthy"}
 
 
 def _codes_of(error: errors.LorahostError) -> Codes:
@@ -71,10 +81,15 @@ def status_of(call: Call, error: errors.LorahostError) -> int:
 async def render(call: Call, error: errors.LorahostError) -> None:
     codes, status, message, name = _codes_of(error), status_of(call, error), str(error), type(error).__name__
     anthropic_type = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    tei_type = _TEI_TYPES.get(status, "Validation" if status < 500 else "Backend")
     bodies: dict[str, dict[str, Any]] = {
         # DJL's handler says `error` and its front end says `message`.
         "djl": {"code": status, "error": message, "type": name, "message": message},
         "tgi": {"error": message, "error_type": codes.kind},
+        "tei": {
+            "error": message,
+            "error_type": "Empty" if isinstance(error, errors.EmptyInput) else tei_type,
+        },
         "openai": {"error": {"message": message, "type": name, "param": None, "code": status}},
         "anthropic": {"type": "error", "error": {"type": anthropic_type, "message": message}},
     }

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json
@@ -16,11 +17,13 @@ MAX_VALUES = 2_000_000
 SMALL_BODY = 2**16
 
 
-async def read_json(data: bytes) -> dict[str, Any]:
-    return parse_json(data) if len(data) < SMALL_BODY else await asyncio.to_thread(parse_json, data)
+async def read_json(data: bytes, *, takes_list: bool = False) -> dict[str, Any]:
+    parse = partial(parse_json, data, takes_list=takes_list)
+    return parse() if len(data) < SMALL_BODY else await asyncio.to_thread(parse)
 
 
-def parse_json(data: bytes) -> dict[str, Any]:
+def parse_json(data: bytes, *, takes_list: bool = False) -> dict[str, Any]:
+    """With `takes_list`, a body that is a list stands for its `inputs`."""
     if data.count(b"{") + data.count(b"[") > MAX_CONTAINERS or data.count(b",") > MAX_VALUES:
         raise TooLarge(
             f"The body has more than {MAX_CONTAINERS:,} brackets or {MAX_VALUES:,} commas. Split it."
@@ -29,6 +32,8 @@ def parse_json(data: bytes) -> dict[str, Any]:
         value = from_json(decode(data), allow_inf_nan=False)
     except ValueError as error:
         raise MalformedRequest(f"The body is not valid JSON: {error}.") from None
+    if takes_list and isinstance(value, list):
+        value = {"inputs": value}
     if not isinstance(value, dict):
         raise MalformedRequest('The body must be a JSON object, such as {"inputs": "Hello"}.')
     _check(value, MAX_DEPTH)

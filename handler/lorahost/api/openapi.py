@@ -18,6 +18,7 @@ _KEY_SCHEMES = {
 _ERRORS = {
     "djl": "DJL's error: `code`, `error`, `type` and `message`",
     "tgi": "TGI's error: `error` and `error_type`",
+    "tei": "TEI's error: `error` and `error_type`",
     "openai": "OpenAI's error: `error` with `message`, `type`, `param` and `code`",
     "anthropic": "Anthropic's error: `error` with `type` and `message`",
 }

@@ -15,7 +15,8 @@ from lorahost.api import (
 )
 from lorahost.api.authentication import RouteKind
 from lorahost.api.call import Dialect
-from lorahost.api.inference_routes import inference
+from lorahost.api.inference_routes import inference, root
+from lorahost.api.pooling import handlers, operations, tei_format, vllm_format
 from lorahost.api.protocols.lmi_tgi import RouteOptions
 from lorahost.api.protocols.lmi_tgi_parameters import Parameters
 from lorahost.api.request_runner import Handler
@@ -56,11 +57,16 @@ class RouteRow(NamedTuple):
 
 def route_rows(djl: Dialect) -> list[RouteRow]:
     """`djl` is the dialect that DJL's routes answer in."""
-    return [*_text_rows(djl), *_vllm_rows(), *_status_rows(djl), *_adapter_rows()]
+    return [
+        *_text_rows(djl),
+        *_also_by_adapter(_vllm_rows() + _pooling_rows()),
+        *_status_rows(djl),
+        *_adapter_rows(),
+    ]
 
 
 def _text_rows(djl: Dialect) -> list[RouteRow]:
-    endpoint, summary = "/endpoints/{path_endpoint}", "Generate from LMI's or OpenAI's body, or JSON lines"
+    endpoint, summary = "/endpoints/{path_endpoint}", "Answer any body of the server's task, or JSON lines"
     runtime = (f"{endpoint}/invocations", f"{endpoint}/invocations-response-stream")
     rows = [
         RouteRow("POST", path, batch_transform.invocations, "inference", djl, summary, TextBody)
@@ -71,13 +77,12 @@ def _text_rows(djl: Dialect) -> list[RouteRow]:
             *runtime,
         )
     ]
-    for root in (endpoint, f"{endpoint}/inference-components/{{path_component}}"):
-        path, summary = f"{root}/openai/v1/chat/completions", "SageMaker's OpenAI path"
+    for prefix in (endpoint, f"{endpoint}/inference-components/{{path_component}}"):
+        path, summary = f"{prefix}/openai/v1/chat/completions", "SageMaker's OpenAI path"
         rows.append(RouteRow("POST", path, inference("messages"), "inference", "openai", summary, VllmBody))
-    for path, streamed in (("/", None), ("/generate", False), ("/generate_stream", True)):
-        handler = inference(
-            "inputs", RouteOptions(tgi=True, strict=True, in_array=path == "/", streamed=streamed)
-        )
+    rows.append(RouteRow("POST", "/", root, "inference", "tgi", "Answer TGI's or TEI's body", TextBody))
+    for path, streamed in (("/generate", False), ("/generate_stream", True)):
+        handler = inference("inputs", RouteOptions(tgi=True, strict=True, streamed=streamed))
         rows.append(RouteRow("POST", path, handler, "inference", "tgi", "Generate from TGI's body", TextBody))
     return rows
 
@@ -107,7 +112,34 @@ def _vllm_rows() -> list[RouteRow]:
             "Describe the tokenizer",
         )
     )
-    # For clients that take a base URL, and name no model on some of their calls.
+    return rows
+
+
+def _pooling_rows() -> list[RouteRow]:
+    pooling, score, rerank = handlers.pooling, operations.VLLM_SCORE, operations.VLLM_RERANK
+    embeddings, classify = pooling(operations.OPENAI_EMBEDDINGS), pooling(operations.VLLM_CLASSIFY)
+    predict, similarity = pooling(operations.TEI_PREDICT), pooling(operations.TEI_SIMILARITY)
+    # /v1/score is before /score, or /lora/NAME/v1/score would be for the adapter NAME/v1.
+    posts: list[tuple[str, Handler, Dialect, str, type[BaseModel]]] = [
+        ("/v1/embeddings", embeddings, "openai", "OpenAI's embeddings", vllm_format.EmbeddingsBody),
+        ("/classify", classify, "openai", "Classify texts", vllm_format.ClassifyBody),
+        ("/v1/score", pooling(score), "openai", "Score pairs of texts", vllm_format.ScoreBody),
+        ("/score", pooling(score), "openai", "Score pairs of texts", vllm_format.ScoreBody),
+        ("/v1/rerank", pooling(rerank), "openai", "Rank `documents`", vllm_format.RerankBody),
+        ("/v2/rerank", pooling(rerank), "openai", "Rank `documents`", vllm_format.RerankBody),
+        ("/rerank", handlers.rerank, "tei", "Rank `texts`, or as /v1/rerank", tei_format.TeiRerankBody),
+        ("/embed", handlers.embed, "tei", "Embed from TEI's or LoRAX's body", tei_format.EmbedBody),
+        ("/predict", predict, "tei", "Classify texts or pairs", tei_format.PredictBody),
+        ("/similarity", similarity, "tei", "Compare sentences by cosine", tei_format.SimilarityBody),
+    ]
+    return [
+        RouteRow("POST", path, run, "inference", dialect, text, body)
+        for path, run, dialect, text, body in posts
+    ]
+
+
+def _also_by_adapter(rows: list[RouteRow]) -> list[RouteRow]:
+    """For clients that take a base URL, and name no model on some of their calls."""
     return rows + [row._replace(path="/lora/{path_adapter:path}" + row.path) for row in rows]
 
 
@@ -126,7 +158,7 @@ def _status_rows(djl: Dialect) -> list[RouteRow]:
             "djl",
             "Batch Transform's limits",
         ),
-        RouteRow("GET", "/info", status_routes.info, "info", "tgi", "TGI's limits"),
+        RouteRow("GET", "/info", status_routes.info, "info", "tgi", "TGI's or TEI's limits"),
         RouteRow(
             "GET", "/v1/models", model_routes.models, "info", "openai", "List the base and the adapters"
         ),
@@ -159,8 +191,8 @@ def _adapter_rows() -> list[RouteRow]:
     ]
     return [
         *(
-            RouteRow(method, root + rest, handler, "admin", "djl", summary, arguments=takes)
-            for root in ("/adapters", "/models/{path_model}/adapters")
+            RouteRow(method, prefix + rest, handler, "admin", "djl", summary, arguments=takes)
+            for prefix in ("/adapters", "/models/{path_model}/adapters")
             for method, rest, handler, summary, takes in calls
         ),
         RouteRow(

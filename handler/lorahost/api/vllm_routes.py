@@ -1,21 +1,22 @@
 """The routes of vLLM's server beyond chats and completions: Responses, Messages and the tokenizer."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 from functools import partial
 
-from lorahost.api.adapter_selection import resolve_endpoint_names, select_adapter, sticky_key
 from lorahost.api.call import Call
 from lorahost.api.json_body import SMALL_BODY, read_json
+from lorahost.api.leases import lease_one
 from lorahost.api.protocols.chat_images import image_parts, inline_images
 from lorahost.api.protocols.lmi_tgi_parameters import Parameters
 from lorahost.api.protocols.openai import check_size
 from lorahost.api.request_runner import Handler
+from lorahost.api.task_check import require_task
 from lorahost.engine.interface import Api, ApiRequest, CheckMessages
 from lorahost.errors import InvalidRequest, TooLarge
 from lorahost.service.formatters import Formatters
 from lorahost.service.service import Lease, Service
+from lorahost.tasks import Task
 from lorahost.text import Json
 
 # Some requests tokenise more text than the model takes. All callers share the thread that reads it.
@@ -28,6 +29,7 @@ def conversation(api: Api) -> Handler:
 
     async def handler(service: Service, call: Call) -> None:
         body = await _read_body(service, call)
+        require_task(service, Task.GENERATION)
         if api == "responses":
             check_size(service, body, messages="input")
             _check_parts(body.get("input"))
@@ -38,7 +40,7 @@ def conversation(api: Api) -> Handler:
         if api == "responses" and body.get("truncation") == "auto":
             # vLLM tokenises all of such a text, however little of it is kept.
             check = _limiting_text(service, call, body, may_have_images=isinstance(body.get("input"), list))
-        async with _lease(service, call, body) as lease:
+        async with lease_one(service, call, body) as lease:
             request = await _parse(call, lease, api, body)
             if api != "count_tokens":
                 _refuse_formatters(lease)
@@ -60,7 +62,7 @@ async def tokenize(service: Service, call: Call) -> None:
         return
     check_size(service, body)
     check = _limiting_text(service, call, body, may_have_images="prompt" not in body)
-    async with _lease(service, call, body) as lease:
+    async with lease_one(service, call, body) as lease:
         reply = await (await _parse(call, lease, "tokenize", body)).respond(check)
     await call.reply(reply)
 
@@ -68,14 +70,14 @@ async def tokenize(service: Service, call: Call) -> None:
 async def detokenize(service: Service, call: Call) -> None:
     body = await _read_body(service, call)
     _check_text_size(service, call.body_size)
-    async with _lease(service, call, body) as lease:
+    async with lease_one(service, call, body) as lease:
         request = await _parse(call, lease, "detokenize", body)
         reply = await request.respond(_inlining_images(service, call, body))
     await call.reply(reply)
 
 
 async def tokenizer_info(service: Service, call: Call) -> None:
-    async with _lease(service, call, {"model": call.arguments.get("model")}) as lease:
+    async with lease_one(service, call, {"model": call.arguments.get("model")}) as lease:
         described = await asyncio.to_thread(lease.session.describe_tokenizer)
     await call.reply(described)
 
@@ -87,26 +89,13 @@ async def _tokenize_as_tgi(service: Service, call: Call, body: Json) -> None:
         raise InvalidRequest("`inputs` must be a string, and `add_special_tokens` true or false.")
     _check_text_size(service, call.body_size)
     keep_last = Parameters.read(body.get("parameters")).truncate
-    async with _lease(service, call, body) as lease:
+    async with lease_one(service, call, body) as lease:
         tokens = await lease.session.locate_tokens(text, keep_last, add_special_tokens=special)
     await call.reply(tokens)
 
 
 async def _read_body(service: Service, call: Call) -> Json:
     return await read_json(await call.read(service.settings.max_request_size))
-
-
-@asynccontextmanager
-async def _lease(service: Service, call: Call, body: Json) -> AsyncIterator[Lease]:
-    """Holds the one adapter that the call names, or the base."""
-    await resolve_endpoint_names(service, call, body)
-    chosen, call.sticky_key = select_adapter(call, body), sticky_key(call, body)
-    if isinstance(chosen, list):
-        raise InvalidRequest("This route takes one adapter, not a list. Name it as `model`.")
-    async with service.lease(chosen, call.ticket, call.uses, call.sticky_key) as lease:
-        if lease.version:
-            call.answered_by([lease.version])
-        yield lease
 
 
 async def _parse(call: Call, lease: Lease, api: Api, body: Json) -> ApiRequest:
