@@ -90,8 +90,9 @@ ALWAYS = [
     ),
     ({"default_mm_loras": '{"image": "a"}', "images": "true"}, {"default_mm_loras": "{}", "images": "false"}),
     ({"mm_encoder_only": "true", "images": "true"}, {"mm_encoder_only": "false", "images": "false"}),
-    ({"runner": "pooling"}, {"runner": "generate"}),
-    ({"convert": "embed"}, {"convert": "none"}),
+    ({"runner": "pooling", "task": "text-generation"}, {"runner": "generate", "task": "text-embedding"}),
+    ({"convert": "embed", "task": "text-classification"}, {"convert": "none", "task": ""}),
+    ({"pooler_config": '{"pooling_type": "CLS"}'}, {"pooler_config": "{}", "task": "text-generation"}),
     ({"nnodes": "2", "data_parallel_size": "2"}, {"nnodes": "1", "data_parallel_size": "1"}),
     (
         {"distributed_executor_backend": "uni", "nnodes": "2"},

@@ -110,6 +110,7 @@ def shard(
         bool, Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
     images: Annotated[bool, Option("--images", help="Include the image encoder, for option.images.")] = False,
+    task: Annotated[str | None, Option(help="The option.task to serve. Default: the model's own.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Write into a DEST that is not empty.")] = False,
 ) -> None:
     """Cut a model into chunks that each rank loads straight into memory."""
@@ -127,6 +128,7 @@ def shard(
         dtype=dtype,
         trust_remote_code=trust_remote_code or None,
         images=images or None,
+        task=task,
     )
     with tempfile.TemporaryDirectory() as empty, _progress() as progress:
         settings = read_settings(Path(source if is_folder else empty), flags=flags)

@@ -98,6 +98,9 @@ class BaseWeights:
             )
             if name in tensors:
                 return tensors[name]
+            for key in tensors if self._model.task.pools else ():
+                if _without_wrappers(self._layout.current_name(key)) == _without_wrappers(name):
+                    return tensors[key]
         return None
 
     def _from_chunks(self, storage: Storage, manifest: Manifest, name: str) -> torch.Tensor | None:
@@ -123,7 +126,9 @@ class BaseWeights:
 def _without_wrappers(name: str) -> str:
     """The name without the prefixes that differ between a whole model and one saved without its head."""
     return ".".join(
-        part for part in name.split(".") if part not in ("model", "language_model", "transformer")
+        part
+        for part in name.split(".")
+        if part not in ("model", "language_model", "transformer", "bert", "roberta")
     )
 
 

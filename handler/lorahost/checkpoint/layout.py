@@ -103,7 +103,7 @@ def build_empty_model(
         with torch.device("meta"):
             if pools and is_encoder(config.model_type):
                 model = transformers.AutoModel.from_config(config, trust_remote_code=trust_remote_code)
-                model.pooler = None  # type: ignore[assignment]
+                model.pooler = None
             elif built_in := model_class(config.architectures):
                 model = built_in(config)
             else:

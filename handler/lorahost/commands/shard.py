@@ -20,7 +20,9 @@ from lorahost.checkpoint.manifest import (
     cut_into_chunks,
 )
 from lorahost.checkpoint.model_config import normalize_config, resolve_from_tensors
-from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.checkpoint.model_files import HEAD_FILE, ModelFiles
+from lorahost.checkpoint.pooling.base_pooler import read_base_pooler
+from lorahost.checkpoint.pooling.head_tensors import read_head_tensors
 from lorahost.checkpoint.safetensors_io import bytes_of
 from lorahost.checkpoint.verify import check_folder
 from lorahost.commands.shard_writer import ShardWriter
@@ -104,6 +106,8 @@ def _stage(
     settings: Settings, model: ModelFiles, env: WorkerEnv
 ) -> tuple[Path, Layout | None, dict[str, Any], str | None]:
     """Stages the folder as a server will see it: no weight files, and their facts written in the config."""
+    from safetensors.torch import save_file
+
     from lorahost.checkpoint.base_weights import BaseWeights
     from lorahost.checkpoint.weights_hash import hash_weights
 
@@ -111,7 +115,7 @@ def _stage(
     model.stage(files)
     described, layout, weights_hash = normalize_config(model.config), None, None
     try:
-        layout = read_layout(files, trust_remote_code=settings.trust_remote_code)
+        layout = read_layout(files, trust_remote_code=settings.trust_remote_code, pools=model.task.pools)
     except CheckpointError:
         # Only adapters need it, and vLLM knows models that transformers does not.
         headers = model.headers.values()
@@ -123,10 +127,14 @@ def _stage(
         layout = weights.resolved_layout()
         weights_hash = hash_weights(BaseWeights(model, files, layout), layout)
         resolve_from_tensors(described, {name: span for name, (_, span) in weights.spans.items()})
-        for section in filter(None, (described, described.get("text_config"))):
+        for section in filter(None, (described, described.get("text_config"))) if layout.head else ():
             section["tie_word_embeddings"] = layout.tied
     replace(model, weight_files=[] if model.safetensors else model.weight_files).stage(staged, stream=False)
     (staged / "config.json").write_text(json.dumps(described))
+    if model.task.pools:
+        # What no server could serve is refused before anything is written.
+        read_base_pooler(model, files)
+        save_file(read_head_tensors(model, files), staged / HEAD_FILE)
     location = model.streamed_from.location if model.streamed_from else str(files)
     env.weights_file.write_text(WeightsLocation(location=location, files=model.safetensors).model_dump_json())
     return staged, layout, described, weights_hash

@@ -24,7 +24,7 @@ _MODULE_SUFFIXES = (".py", ".pyc", ".so")
 # Settings that describe the source, and would contradict the chunks.
 _OF_THE_SOURCE = {
     "model_id", "revision", "chunks_uri", "load_format", "dtype", "quantize", "tensor_parallel_degree",
-    "pipeline_parallel_degree", "images",
+    "pipeline_parallel_degree", "images", "task",
 }  # fmt: skip
 # Kinds of vLLM's options whose values cannot name a class or a module.
 _PLAIN_KINDS = ("switch", "integer", "number", "count")

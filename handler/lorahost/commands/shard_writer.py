@@ -8,7 +8,7 @@ from typing import Any
 
 from lorahost.adapters.sources.discovery import FOLDER
 from lorahost.checkpoint.manifest import MANIFEST, Manifest
-from lorahost.checkpoint.model_files import UNFINISHED, ModelFiles
+from lorahost.checkpoint.model_files import HEAD_FILE, UNFINISHED, ModelFiles
 from lorahost.commands.shard_carry_over import CODE_FILES, carried_over, is_code, may_copy, may_hold_keys
 from lorahost.errors import StorageError
 from lorahost.settings import FAST_LOADER, Settings
@@ -53,6 +53,8 @@ class ShardWriter:
         names = (entry.name for entry in self._model.small_files)
         files = {name: staged / name for name in names if may_copy(name, is_trusted=is_trusted)}
         files |= {name: settings.folder / name for name in CODE_FILES if own_folder.stat(name)}
+        if self._model.task.pools:
+            files[HEAD_FILE] = staged / HEAD_FILE
         for name, path in files.items():
             self.storage.upload(name, path)
         for entry in self.storage.entries(0):
@@ -70,6 +72,8 @@ class ShardWriter:
         self._copy_adapters(own_folder, staged.parent)
         if settings.images:
             properties["option.images"] = "true"
+        if settings.task or self._model.task.pools:
+            properties["option.task"] = self._model.task
         self.storage.write(FILE_NAME, format_properties(_properties_of(manifest) | properties))
         self.storage.write(MANIFEST, manifest.model_dump_json().encode())
         self.storage.delete(UNFINISHED)

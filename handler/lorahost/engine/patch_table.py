@@ -301,6 +301,16 @@ ENCODE_IMAGES_V1 = _row(
 ENCODE_IMAGES_V2 = _row(
     "engine", _OWN_ENCODER, "vllm.v1.worker.gpu.model_states.interface:ModelState.execute_mm_encoder"
 )
+POOLER = _row(
+    "engine",
+    "vLLM pools all sequences in one way, and an adapter may have its own",
+    "vllm.model_executor.models.interfaces_base:VllmModelForPooling.pooler",
+)
+BERT_FORWARD = _row(
+    "engine",
+    "Of vLLM's classes for BERT, only those with a head take the token types of a pair",
+    "vllm.model_executor.models.bert:BertEmbeddingModel.forward",
+)
 _OWN_TOKENS = "An adapter may add, remove or retrain tokens, or replace the embedding and the head"
 EMBEDDING_FORWARD = _row(
     "engine",

@@ -21,6 +21,7 @@ from lorahost.adapters.reservation import is_targeted
 from lorahost.checkpoint.model_files import OWN_FORMATS, ModelFiles
 from lorahost.checkpoint.verify import check_heads, degrees
 from lorahost.engine import devices, patch_table
+from lorahost.engine.backbone import stage_backbone
 from lorahost.engine.option_values import engine_values
 from lorahost.engine.placement import place_ranks, refuse_shared_experts
 from lorahost.engine.releases import vllm_release
@@ -124,7 +125,7 @@ def model_values(settings: Settings, model: ModelFiles, staged: Path, tensor: in
         values["allowed_media_domains"] = list(settings.allowed_media_domains)
     values |= {
         "language_model_only": not settings.takes_images,
-        "model": str(staged),
+        "model": str(stage_backbone(staged) if model.task.pools else staged),
         "load_format": load_format,
         "dtype": model.manifest.dtype if model.manifest else settings.dtype,
         "quantization": settings.quantize,
@@ -132,7 +133,7 @@ def model_values(settings: Settings, model: ModelFiles, staged: Path, tensor: in
         "tensor_parallel_size": tensor,
         "pipeline_parallel_size": pipeline,
     }
-    return values
+    return values | ({"runner": "pooling", "convert": "embed"} if model.task.pools else {})
 
 
 def create_config(values: Json) -> VllmConfig:

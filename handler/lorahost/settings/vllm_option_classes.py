@@ -12,6 +12,7 @@ from typing import Any
 from lorahost.errors import SettingsError
 from lorahost.settings.schema import Settings
 from lorahost.settings.vllm_options import parse_option
+from lorahost.tasks import Task, task_named
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,15 @@ def _value(settings: Settings, option: str, default: object = None) -> Any:
     return default if text is None else parse_option(option, text)
 
 
+def _is_wrong_runner(runner: str, settings: Settings) -> bool:
+    pools = settings.task and settings.task.pools
+    return runner == "draft" or (runner, pools) in (("generate", True), ("pooling", False))
+
+
 _KEYED_BY_TOKENS = "that cache is keyed by tokens alone, so one adapter would be given another's KV blocks"
 _ENGINES_OF_OTHERS = "a server can give an adapter only to the engines that it has started itself"
 _OWN_REPLICAS = "Remove it, and run independent replicas behind a router"
-_NO_TEXT = "the model would then write no text, and lorahost serves nothing else"
+_NO_TEXT = "the model would then only encode images, which lorahost does not serve"
 
 REFUSED = (
     Refusal(
@@ -218,16 +224,24 @@ REFUSED = (
     ),
     Refusal(
         "runner",
-        "it is pooling or draft",
-        lambda runner, _: runner in ("pooling", "draft"),
-        _NO_TEXT,
+        "it is draft, or contradicts option.task",
+        _is_wrong_runner,
+        "option.task decides how the model runs",
         only_with_adapters=False,
     ),
     Refusal(
         "convert",
-        "it is embed or classify",
-        lambda task, _: task in ("embed", "classify"),
-        _NO_TEXT,
+        "it contradicts option.task",
+        lambda name, settings: task_named(name) not in (None, settings.task),
+        "option.task decides how the model runs",
+        only_with_adapters=False,
+    ),
+    Refusal(
+        "pooler_config",
+        "it is set, and option.task is not text-generation",
+        lambda words, settings: _has_entries(words) and settings.task is not Task.GENERATION,
+        "a model and its adapters pool as their own files say",
+        "Remove it. sentence-transformers' files choose the pooling, and option.normalize the length",
         only_with_adapters=False,
     ),
     Refusal(
@@ -288,7 +302,7 @@ HARMLESS = {
     "Without effect, as lorahost replaces or never calls the part of vLLM that uses them": """
         aggregate_engine_logging disable_cascade_attn enable_log_requests enable_mixed_moe_lora_format
         enable_nccl_comm_suspend enable_sleep_mode enable_trace_replay io_processor_plugin
-        max_lora_cls_labels pooler_config sleep_mode_offload_cudagraph sleep_preserve_parameter_names
+        max_lora_cls_labels sleep_mode_offload_cudagraph sleep_preserve_parameter_names
         weight_transfer_config
     """,
     "They act only where engines share experts or span machines, which is refused with adapters": """

@@ -27,7 +27,11 @@ def adapters_to_start_with(settings: Settings, model: ModelFiles) -> dict[str, s
     It also refuses vLLM's harmful options, most of which do harm only where adapters are on.
     """
     sources = _sources_if_on(settings, model)
-    refuse_harmful_options(settings, has_adapters=sources is not None)
+    if model.task.pools and settings.takes_images:
+        raise SettingsError(
+            f"{model.task} takes text only. Remove option.images and option.language_model_only."
+        )
+    refuse_harmful_options(settings.model_copy(update={"task": model.task}), has_adapters=sources is not None)
     return sources
 
 

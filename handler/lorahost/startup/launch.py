@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from lorahost.adapters.gpu_memory import Gpus
 from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.registry.reader import Registry
+from lorahost.checkpoint.pooling.base_pooler import read_base_pooler
 from lorahost.checkpoint.verify import check_folder
 from lorahost.engine.nodes.connection import Start
 from lorahost.engine.nodes.description import describe_node
@@ -92,6 +93,7 @@ def launch(
             phases.begin("files")
             result = preparer.startup_result()
             limits = _judge_start_up_adapters(config, result, visible_gpus())
+            pooler = read_base_pooler(model, config.staged)
             if settings.compile_cache:
                 phases.begin("compile_cache")
                 compile_cache.finish_restoring()
@@ -104,7 +106,7 @@ def launch(
                 link.gather(describe_node(settings, model), start, deadline)
             env.weights_file.write_text(weights_location(config, prefetched).model_dump_json())
             phases.begin("engine")
-            engine = VllmEngine(vllm_config, env, settings, link)
+            engine = VllmEngine(vllm_config, env, settings, link, model.task, pooler)
             running.callback(engine.close)
         phases.begin("service")
         yield LaunchedEngine(config, env, result, limits, engine, preparer, compile_cache, phases)

@@ -1,4 +1,4 @@
-"""Serves an adapter with its own tokenizer, chat template or stop tokens.
+"""Serves an adapter with its own tokenizer, chat template, stop tokens or pooler.
 
 vLLM has one of each for an engine. Such an adapter gets a shallow copy of the engine's front end in which
 those are swapped, and everything else is shared. Nothing is ever shut down: all that the copy brought goes
@@ -32,6 +32,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.adapters.sources.file_names import GENERATION, TEMPLATE, TOKENIZER
 from lorahost.adapters.text_files import read_chat_templates
+from lorahost.checkpoint.pooling.pooler import POOLER_FILE, Pooler
 from lorahost.engine import patch_table
 from lorahost.engine.frontend import renderer_caches
 from lorahost.engine.frontend.template_sandbox import TemplateSandbox
@@ -101,7 +102,15 @@ def adapter_frontend(
         _render_in_sandbox(llm, sandbox)
         weakref.finalize(llm, renderer_caches.forget, template)
         weakref.finalize(llm, sandbox.end_idle_children)
-    return replace(base, llm=llm, openai_options=options, own_tokenizer=folder, takes_grammars=takes_grammars)
+    pooler = Pooler.load(adapter.read_file(POOLER_FILE)) if POOLER_FILE in adapter.files else base.pooler
+    return replace(
+        base,
+        llm=llm,
+        openai_options=options,
+        own_tokenizer=folder,
+        takes_grammars=takes_grammars,
+        pooler=pooler,
+    )
 
 
 def _load_tokenizer(adapter: PreparedAdapter, base_folder: Path, folder: TokenizerFolder) -> HfTokenizer:

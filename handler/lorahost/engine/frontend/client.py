@@ -15,6 +15,7 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger
 from lorahost import __version__
 from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.checkpoint.layout import Layout
+from lorahost.checkpoint.pooling.pooler import Pooler
 from lorahost.engine import messages, patch_table
 from lorahost.engine.frontend.adapter_tokenizer import adapter_frontend
 from lorahost.engine.frontend.fair_rendering import render_in_turns
@@ -36,6 +37,7 @@ from lorahost.engine.worker_env import WorkerEnv
 from lorahost.errors import EngineError, LorahostError
 from lorahost.settings import Settings
 from lorahost.settings.environment import variable
+from lorahost.tasks import Task
 
 # vLLM numbers the dummy adapters of its warm-up from 1.
 _FIRST_LORA_ID = 1_000_000
@@ -48,10 +50,19 @@ _WITHOUT_IT = "train without it, or merge the adapter into the model"
 class VllmEngine:
     """The server's handle on vLLM's engine core and its workers."""
 
-    def __init__(self, config: VllmConfig, env: WorkerEnv, settings: Settings, link: NodeLink) -> None:
+    def __init__(
+        self,
+        config: VllmConfig,
+        env: WorkerEnv,
+        settings: Settings,
+        link: NodeLink,
+        task: Task,
+        pooler: Pooler | None,
+    ) -> None:
         """Blocks until the workers have loaded the model. They end when the calling thread does."""
         patch_table.check_server_patches()
         self._env, self._settings, self._link = env, settings, link
+        self.task, self._pooler = task, pooler
         self._lora_ids = itertools.count(_FIRST_LORA_ID)
         self._sandbox = TemplateSandbox()
         self._grammars = GrammarPool(config, fork=variable("VLLM_WORKER_MULTIPROC_METHOD") == "fork")
@@ -87,7 +98,7 @@ class VllmEngine:
         await self._llm.get_supported_tasks()
         if set(await self._workers.ask(messages.GetVersion())) != {__version__}:
             raise EngineError("A vLLM worker runs without lorahost's plugin. Install lorahost with pip.")
-        self._base_frontend = base_frontend(self._llm, self._settings, self._grammars)
+        self._base_frontend = base_frontend(self._llm, self._settings, self._grammars, self._pooler)
         try:
             await answer_first_request(self._base_frontend, with_image=self._settings.images)
         except LorahostError as error:

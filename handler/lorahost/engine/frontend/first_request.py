@@ -6,14 +6,17 @@ from vllm.inputs import TokensPrompt
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.core_client import MPClient
 
+from lorahost.engine.frontend.pooling import pooling_params
+from lorahost.engine.frontend.pooling_inputs import EncodedInput
 from lorahost.engine.frontend.request_submitter import RequestLimits, RequestSubmitter
 from lorahost.engine.frontend.text_frontend import TextFrontend
-from lorahost.engine.frontend.vllm_errors import validation_errors
+from lorahost.engine.frontend.vllm_errors import OVERFLOWED, validation_errors
 from lorahost.engine.sample_image import image_prompt
+from lorahost.errors import GenerationFailed
 
 
 async def answer_first_request(frontend: TextFrontend, *, with_image: bool) -> None:
-    """Runs a prompt and one decoding step, as each has kernels of its own, on every engine.
+    """Runs a prompt and one decoding step, as each has kernels of its own, on every engine. Or pools one.
 
     Raises what a caller would get.
     """
@@ -29,6 +32,9 @@ async def answer_first_request(frontend: TextFrontend, *, with_image: bool) -> N
     loggers[0] = None
     try:
         for engine in range(len(cast(MPClient, llm.engine_core).core_engines)):
+            if llm.model_config.runner_type == "pooling":
+                await _pool(submitter, prompt["prompt_token_ids"], engine)
+                continue
             with validation_errors(AssertionError, RuntimeError):
                 (rendered,) = await llm.renderer.render_cmpl_async([prompt])
             sampling = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
@@ -36,3 +42,11 @@ async def answer_first_request(frontend: TextFrontend, *, with_image: bool) -> N
                 pass
     finally:
         loggers[0] = llm.logger_manager
+
+
+async def _pool(submitter: RequestSubmitter, ids: list[int], engine: int) -> None:
+    (vector,) = await submitter.pool(
+        [(ids, pooling_params(["mean"], EncodedInput(ids)))], data_parallel_rank=engine
+    )
+    if not vector.isfinite().all():
+        raise GenerationFailed(OVERFLOWED)

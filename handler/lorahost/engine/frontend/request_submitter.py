@@ -1,13 +1,15 @@
 """The one way by which a request reaches the engine, also a request of vLLM's OpenAI layer."""
 
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-from vllm.inputs import EngineInput
+from torch import Tensor
+from vllm.inputs import EngineInput, tokens_input
 from vllm.lora.request import LoRARequest
-from vllm.outputs import RequestOutput
+from vllm.outputs import PoolingRequestOutput, RequestOutput
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
@@ -19,7 +21,12 @@ from lorahost.engine.frontend.output_queue import OutputQueue
 from lorahost.engine.frontend.packed_logprobs import has_nan
 from lorahost.engine.frontend.sampling_limits import check_sampling_limits
 from lorahost.engine.frontend.sequence_feeder import SequenceFeeder, Submission
-from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, engine_errors, validation_errors
+from lorahost.engine.frontend.vllm_errors import (
+    COULD_NOT_FINISH,
+    OVERFLOWED,
+    engine_errors,
+    validation_errors,
+)
 from lorahost.engine.grammar.compiler import TokenizerFolder
 from lorahost.engine.interface import SequenceGate, TokenUsage
 from lorahost.errors import GenerationFailed, InvalidRequest, LorahostError
@@ -86,13 +93,7 @@ class RequestSubmitter:
             self._check(token_ids, sampling)
             self._logprobs.count_prompt(len(token_ids), sampling)
             async with self.grammars.compiled(sampling, self._job_of(sampling)) as sampling:
-                if self._closed:
-                    raise GenerationFailed("The call has ended.")
-                self._running.add(request_id)
-                self.usages.append(usage := usage or TokenUsage())
-                if caller := self._caller:
-                    submission = Submission(caller.tenant, caller.gate, usage, repeats_prompt)
-                    caller.feeder.expect(request_id, submission)
+                self._enter(request_id, usage or TokenUsage(), repeats_prompt=repeats_prompt)
                 with validation_errors():
                     collector = await self._llm.add_request(request_id, prompt, sampling, **options)
                 outputs, statistics = OutputQueue(collector), self._statistics(request_id)
@@ -109,6 +110,31 @@ class RequestSubmitter:
             raise
         finally:
             await self._abort({request_id})
+
+    async def pool(self, prompts: Sequence[tuple[list[int], PoolingParams]], **options: Any) -> list[Tensor]:
+        """The pooled vector of each prompt. Each is a request of its own, and takes its own turn."""
+        for token_ids, _ in prompts:
+            self.check_token_ids(token_ids)
+        stem, collectors, vectors = uuid.uuid4().hex, {}, []
+        request_ids = [f"{stem}-{number}" for number in range(len(prompts))]
+        try:
+            with validation_errors():
+                for request_id, (token_ids, pooling) in zip(request_ids, prompts, strict=True):
+                    self._enter(request_id, TokenUsage())
+                    collectors[request_id] = await self._llm.add_request(
+                        request_id, tokens_input(token_ids), pooling, lora_request=self._lora, **options
+                    )
+            with engine_errors():
+                for request_id, collector in collectors.items():
+                    output = collector.get_nowait() or await collector.get()
+                    self._running.discard(request_id)
+                    vectors.append(cast(PoolingRequestOutput, output).outputs.data)
+        finally:
+            await self._abort(set(request_ids))
+        # vLLM answers an aborted request with an empty vector.
+        if not all(map(len, vectors)):
+            raise GenerationFailed(COULD_NOT_FINISH)
+        return vectors
 
     def limit_logprobs(self, most: int) -> None:
         """Lowers the limit on the log-probs of the requests that follow."""
@@ -136,6 +162,14 @@ class RequestSubmitter:
 
     def check_admission(self, count: int) -> None:
         self._llm.check_admission(count)
+
+    def _enter(self, request_id: str, usage: TokenUsage, *, repeats_prompt: bool = False) -> None:
+        if self._closed:
+            raise GenerationFailed("The call has ended.")
+        self._running.add(request_id)
+        self.usages.append(usage)
+        if caller := self._caller:
+            caller.feeder.expect(request_id, Submission(caller.tenant, caller.gate, usage, repeats_prompt))
 
     def _job_of(self, sampling: SamplingParams) -> PackedJob | None:
         if not (job := compile_job(sampling, self.input_processor, self._limits.own_tokenizer)):
@@ -192,9 +226,6 @@ class RequestSubmitter:
 def _check_output(output: RequestOutput, statistics: list[RequestStateStats | None]) -> None:
     is_corrupted = any(own and own.is_corrupted for own in [output.metrics, *statistics])
     if is_corrupted or has_nan(output.prompt_logprobs):
-        raise GenerationFailed(
-            "The model's numbers overflowed on this request. If option.dtype is float16, use bfloat16, "
-            "or use an adapter with smaller weights."
-        )
+        raise GenerationFailed(OVERFLOWED)
     if any(choice.finish_reason == "error" for choice in output.outputs):
         raise GenerationFailed(COULD_NOT_FINISH)

@@ -112,7 +112,6 @@ class SequenceFeeder:
             await sequence.finished.wait()
 
     def _expect_cached(self, request: EngineCoreRequest, submission: Submission) -> int:
-        sampling = request.sampling_params
         # Different images have the same token ids.
         if request.mm_features or request.prompt_embeds is not None:
             return 0
@@ -120,7 +119,7 @@ class SequenceFeeder:
             scope = request.cache_salt, request.lora_request and request.lora_request.lora_name
             submission.prefix_hashes = self._prefixes.hashes(request.prompt_token_ids or (), scope)
         cached = self._prefixes.send(submission.prefix_hashes)
-        return 0 if sampling and sampling.skip_reading_prefix_cache else cached
+        return 0 if request.params.skip_reading_prefix_cache else cached
 
     def _pass_on_failure(self, sequence_id: str, task: asyncio.Task[None]) -> None:
         error, state = None if task.cancelled() else task.exception(), self._states.get(sequence_id)

@@ -1,9 +1,12 @@
 """`interface.EngineSession` on vLLM."""
 
+from collections.abc import Sequence
+
 from vllm.lora.request import LoRARequest
 from vllm.renderers import TokenizeParams
 from vllm.tokenizers import TokenizerLike
 
+from lorahost.checkpoint.pooling.pooler import PoolerConfig
 from lorahost.engine.encoded_json import EncodedArray
 from lorahost.engine.frontend.generation import VllmGeneration
 from lorahost.engine.frontend.messages_api import VllmMessageRequest, parse_message_request
@@ -18,7 +21,16 @@ from lorahost.engine.frontend.tokenizer_api import (
     parse_tokenizer_request,
 )
 from lorahost.engine.frontend.vllm_errors import validation_errors
-from lorahost.engine.interface import Api, ApiRequest, GenerationParams, HostAdapterHandle, TokenUsage
+from lorahost.engine.interface import (
+    Api,
+    ApiRequest,
+    GenerationParams,
+    HostAdapterHandle,
+    Pooled,
+    PoolingInput,
+    PoolingOptions,
+    TokenUsage,
+)
 from lorahost.text import Json
 
 
@@ -59,6 +71,13 @@ class VllmSession:
 
     def generation(self, prompt: list[int], params: GenerationParams) -> VllmGeneration:
         return VllmGeneration(self._submitter, self._frontend, prompt, params)
+
+    @property
+    def pooler(self) -> PoolerConfig | None:
+        return self._frontend.pooler.config if self._frontend.pooler else None
+
+    async def pool(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> Pooled:
+        return await self._frontend.pooling.pool(self._submitter, inputs, options)
 
     def parse_openai(self, body: Json, *, chat: bool) -> VllmOpenAIRequest:
         return VllmOpenAIRequest(

@@ -6,15 +6,17 @@ from functools import cached_property
 
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.serve.tokenize.serving import ServingTokenization
-from vllm.renderers.hf import load_chat_template
+from vllm.renderers.hf import HfRenderer, load_chat_template
 from vllm.tokenizers import TokenizerLike
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from lorahost.checkpoint.pooling.pooler import Pooler
 from lorahost.engine.frontend.forwarded_tokens import ignore_unchecked_tokens
 from lorahost.engine.frontend.grammar_checks import skip_grammar_checks
 from lorahost.engine.frontend.grammar_pool import GrammarPool
 from lorahost.engine.frontend.messages_api import MessagesServing
 from lorahost.engine.frontend.openai_layer import OpenAILayer
+from lorahost.engine.frontend.pooling import PoolingFrontend
 from lorahost.engine.frontend.responses_api import responses_serving
 from lorahost.engine.frontend.tokenizer_api import tokenization_serving
 from lorahost.engine.frontend.vllm_errors import validation_errors
@@ -40,6 +42,7 @@ class TextFrontend:
     own_tokenizer: TokenizerFolder | None = None
     # As in `RequestLimits`.
     takes_grammars: bool = True
+    pooler: Pooler | None = None
 
     @property
     def tokenizer(self) -> TokenizerLike:
@@ -49,6 +52,11 @@ class TextFrontend:
     def special_ids(self) -> frozenset[int]:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         return frozenset([*self.tokenizer.all_special_ids, *(id_ for id_ in added if added[id_].special)])
+
+    @cached_property
+    def pooling(self) -> PoolingFrontend:
+        assert self.pooler, "the routes refuse a model without one"
+        return PoolingFrontend(self.llm, self.pooler, self.max_input_tokens)
 
     @cached_property
     def openai(self) -> OpenAILayer:
@@ -67,12 +75,21 @@ class TextFrontend:
         return tokenization_serving(self.openai)
 
 
-def base_frontend(llm: AsyncLLM, settings: Settings, grammars: GrammarPool) -> TextFrontend:
+def base_frontend(
+    llm: AsyncLLM, settings: Settings, grammars: GrammarPool, pooler: Pooler | None
+) -> TextFrontend:
+    pools = llm.model_config.runner_type == "pooling"
+    if pools and not (isinstance(llm.renderer, HfRenderer) and llm.renderer.tokenizer):
+        raise SettingsError(
+            "To embed or classify, the model needs transformers' tokenizer. Set option.tokenizer_mode=hf, "
+            "and remove option.skip_tokenizer_init."
+        )
     skip_grammar_checks(llm.input_processor)
     ignore_unchecked_tokens()
     slot_config = SlotConfig.of(llm.vllm_config.additional_config)
     vocab_size = slot_config.vocab_size if slot_config else llm.model_config.get_vocab_size()
-    longest = llm.model_config.max_model_len - 1
+    # A completion needs room for one token.
+    longest = llm.model_config.max_model_len - (not pools)
     options = openai_values(settings.engine_options)
     try:
         with validation_errors(TypeError, KeyError):
@@ -81,7 +98,12 @@ def base_frontend(llm: AsyncLLM, settings: Settings, grammars: GrammarPool) -> T
                 template = settings.folder / template
             options["chat_template"] = load_chat_template(template or None)
             frontend = TextFrontend(
-                llm, options, vocab_size, min(settings.max_input_tokens or longest, longest), grammars
+                llm,
+                options,
+                vocab_size,
+                min(settings.max_input_tokens or longest, longest),
+                grammars,
+                pooler=pooler,
             )
             # Built now, so that bad options stop start-up.
             _ = frontend.openai

@@ -22,6 +22,10 @@ from lorahost.errors import (
 )
 
 COULD_NOT_FINISH = "The engine could not finish this request."
+OVERFLOWED = (
+    "The model's numbers overflowed on this request. If option.dtype is float16, use bfloat16, or use an "
+    "adapter with smaller weights."
+)
 _LONGEST_MESSAGE = 1000
 
 

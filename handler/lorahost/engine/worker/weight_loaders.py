@@ -28,6 +28,7 @@ from lorahost.checkpoint.manifest import (
 from lorahost.checkpoint.prefetch import PrefetchedChunks
 from lorahost.checkpoint.streaming import stream_tensors
 from lorahost.engine import patch_table
+from lorahost.engine.worker.pooling import backbone_weights, use_as_backbone
 from lorahost.engine.worker_env import WeightsLocation, current_worker_env
 from lorahost.errors import CheckpointError
 from lorahost.storage import open_storage
@@ -62,6 +63,8 @@ class ShardsLoader(BaseModelLoader):
         """Nothing is downloaded: chunks go straight to parameter memory."""
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        if model_config.runner_type == "pooling":
+            use_as_backbone(model)
         with _timed_loading() as weights:
             storage = open_storage(weights.location)
             manifest = parse_manifest(storage.read(MANIFEST, MAX_MANIFEST_BYTES) or b"")
@@ -101,6 +104,8 @@ class FilesLoader(DefaultModelLoader):
         self._streamed: WeightsLocation | None = None
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        if model_config.runner_type == "pooling":
+            use_as_backbone(model)
         with _timed_loading() as weights, _detect_missing_weights(model):
             self._streamed = weights if weights.files else None
             super().load_weights(model, model_config)
@@ -109,10 +114,14 @@ class FilesLoader(DefaultModelLoader):
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
     ) -> Generator[tuple[str, Tensor], None, None]:
+        weights: Iterator[tuple[str, Tensor]]
         if self._streamed:
-            yield from stream_tensors(open_storage(self._streamed.location), self._streamed.files)
+            weights = stream_tensors(open_storage(self._streamed.location), self._streamed.files)
         else:
-            yield from super().get_all_weights(model_config, model)
+            weights = super().get_all_weights(model_config, model)
+        if model_config.runner_type == "pooling":
+            weights = backbone_weights(weights, model_config.hf_config.model_type)
+        yield from weights
 
 
 @contextmanager
@@ -160,6 +169,7 @@ def _check_chunks_match_model(
     remedy = f"Run {manifest.remedy} on this kind of device, with this version and config.json."
     if config.is_multimodal_model:
         remedy += " Chunks made with --images need option.images=true, and others need it off."
+    remedy += " Chunks are also made for one option.task, which `lorahost shard` takes as --task."
     if not manifest.portable and manifest.made_on != current_platform.device_type:
         raise CheckpointError(f"These chunks are laid out for a {manifest.made_on} device. {remedy}")
     stored = {tensor.name: tensor for tensor in rank.tensors}

@@ -117,7 +117,7 @@ def _run_on_tokens(model: nn.Module, config: VllmConfig, device: torch.device, *
         )
         inputs["input_ids"] = ids if requires_raw_input_tokens(model) else None
     hidden = model(positions=positions, **inputs)
-    if stages.is_last_rank:
+    if stages.is_last_rank and model_config.runner_type != "pooling":
         cast(Callable[[Tensor], object], model.compute_logits)(hidden[:1])
 
 

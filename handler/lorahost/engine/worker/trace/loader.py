@@ -69,7 +69,11 @@ class LoaderTrace:
 
 def trace_loader(config: VllmConfig) -> LoaderTrace:
     model_config = config.model_config
-    source = build_empty_model(Path(model_config.model), trust_remote_code=model_config.trust_remote_code)
+    source = build_empty_model(
+        Path(model_config.model),
+        trust_remote_code=model_config.trust_remote_code,
+        pools=model_config.runner_type == "pooling",
+    )
     layout = layout_of(source)
     trace = _trace(config, source, layout, [])
     # Published checkpoints may have a prefix, such as `vision_model.`, that transformers no longer writes.
