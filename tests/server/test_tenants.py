@@ -40,6 +40,13 @@ OF_VLLM = {
     "POST /tokenize": OPENAI,
     "POST /detokenize": {"tokens": [1]},
 }
+# This server generates, so it refuses them once the key has passed: with 424 on TEI's routes, or else 400.
+OF_TEI = ("/embed", "/predict", "/rerank", "/similarity")
+POOLING = {
+    f"POST {prefix}{path}": 424 if path in OF_TEI else 400
+    for prefix in ("", "/lora/{adapter}")
+    for path in (*OF_TEI, "/v1/embeddings", "/classify", "/score", "/v1/score", "/v1/rerank", "/v2/rerank")
+}
 # Each with the adapter `acme` in its path.
 NAMED = {route.replace(" ", " /lora/{adapter}"): body for route, body in OF_VLLM.items()}
 TOKENIZER_INFO = {"GET /tokenizer_info", "GET /lora/{adapter}/tokenizer_info"}
@@ -126,14 +133,26 @@ def usage_lines(server, *replies):
 
 
 def test_the_walk_covers_the_route_table():
-    kinds = (OPEN, INFORMATION, MODEL, OPERATORS, LOCAL, INFERENCE, NAMED, TOKENIZER_INFO, MANAGEMENT)
+    kinds = (
+        OPEN,
+        INFORMATION,
+        MODEL,
+        OPERATORS,
+        LOCAL,
+        INFERENCE,
+        NAMED,
+        POOLING,
+        TOKENIZER_INFO,
+        MANAGEMENT,
+    )
     assert sorted(route_table()) == sorted(route for kind in kinds for route in kind)
 
 
 @pytest.mark.parametrize("route", route_table())
 def test_every_route_with_each_kind_of_key(route, served):
     keys = ("", "wrong", key_hash("key-of-acme"), API, ADMIN, "acme", "globex")
-    found = [status(call(served, route, key, (INFERENCE | NAMED).get(route), "acme/absent")) for key in keys]
+    body = BODY if route in POOLING else (INFERENCE | NAMED).get(route)
+    found = [status(call(served, route, key, body, "acme/absent")) for key in keys]
     # A call that passes finds no name, or not that one.
     passed = 404 if "{name}" in route else 400 if route.startswith("POST") else 200
     expected = {
@@ -144,6 +163,7 @@ def test_every_route_with_each_kind_of_key(route, served):
         **dict.fromkeys(MODEL, (401, 401, 401, 200, 200, 200, 404)),
         **dict.fromkeys(LOCAL, (401, 401, 401, 401, 400, 403, 403)),
         **dict.fromkeys(NAMED, (401, 401, 401, 200, 401, 200, 404)),
+        **{one: (401, 401, 401, refused, 401, refused, refused) for one, refused in POOLING.items()},
         "GET /tokenizer_info": (401, 401, 401, 200, 401, 200, 403),
         "GET /lora/{adapter}/tokenizer_info": (401, 401, 401, 200, 401, 200, 404),
         **dict.fromkeys(MANAGEMENT, (401, 401, 401, 401, passed, passed, 403)),

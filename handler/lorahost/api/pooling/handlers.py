@@ -56,7 +56,9 @@ async def answer_any(service: Service, call: Call, body: Json, *, prefers_tei: b
 
 
 async def _answer(service: Service, call: Call, body: Json, choose: Callable[[Json], Operation]) -> None:
-    async with lease_selected(service, call, body) as selection:
+    # Selecting takes a merge out of `parameters`, and empty ones would pass for InferenceClient's.
+    naming = {name: dict(value) if isinstance(value, dict) else value for name, value in body.items()}
+    async with lease_selected(service, call, naming) as selection:
         lease = selection.lease
         body = await lease.formatters.format_input(body, lease.session.tokenizer)
         if not isinstance(body, dict):
