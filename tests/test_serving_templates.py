@@ -18,6 +18,9 @@ PURPOSES = {
     "adapter-per-customer": {"adapter_store": "s3://my-bucket/adapters", "max_adapter_size": 2**30},
     "from-tgi": {"tgi_compat": True},
     "cpu": {"dtype": "float32"},
+    "embeddings": {"task": "text-embedding", "normalize": True, "enable_lora": True},
+    "classifier-per-customer": {"task": "text-classification", "adapter_store": "s3://my-bucket/classifiers"},
+    "reranker": {"task": "text-classification", "max_choices": 256},
     "hosted-in-djl": {"enable_lora": True},
 }
 

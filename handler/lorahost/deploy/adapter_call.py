@@ -1,6 +1,5 @@
 """Calls an adapter's component once. SageMaker loads it only then, so "InService" proves nothing."""
 
-import json
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -8,10 +7,11 @@ from botocore.exceptions import ClientError
 from lorahost.deploy.account import Account
 from lorahost.deploy.connection import aws_errors
 from lorahost.deploy.deploy_error import DeployError
+from lorahost.deploy.sample_body import sample_body
 from lorahost.settings import Settings
+from lorahost.tasks import Task
 from lorahost.text import json_object
 
-_BODY = json.dumps({"inputs": "Hello", "parameters": {"max_new_tokens": 1}})
 _ATTEMPTS = 4
 # The server's statuses that may pass. With 0 SageMaker says that it stopped waiting, as for a large adapter.
 _PASSING = (0, 429, 503, 504)
@@ -23,7 +23,7 @@ def own_key(settings: Settings) -> str | None:
     return key.get_secret_value() if key else None
 
 
-def call_adapter(account: Account, component: str, key: str | None) -> str | None:
+def call_adapter(account: Account, component: str, task: Task, key: str | None) -> str | None:
     """Returns the digest of the weights that answered, or raises the server's reason."""
     subject = {"EndpointName": account.deployment, "InferenceComponentName": component}
     if not account.proceed(f"Calling {component}", "sagemaker_runtime.invoke_endpoint", subject):
@@ -34,7 +34,7 @@ def call_adapter(account: Account, component: str, key: str | None) -> str | Non
         with aws_errors():
             try:
                 reply = account.clients["sagemaker_runtime"].invoke_endpoint(
-                    **subject, **attributes, ContentType="application/json", Body=_BODY
+                    **subject, **attributes, ContentType="application/json", Body=sample_body(task, tokens=1)
                 )
                 reply["Body"].read()
                 return str(reply.get("CustomAttributes", "")).partition("adapter-version=")[2] or None

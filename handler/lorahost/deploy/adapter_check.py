@@ -18,6 +18,7 @@ from lorahost.checkpoint.layout import Layout, ModuleSpec
 from lorahost.checkpoint.safetensors_io import TensorSpan, read_header
 from lorahost.deploy.deployed_server import DeployedServer
 from lorahost.errors import AdapterRefused, safe_repr
+from lorahost.preparer.convert.adapter_task import check_task
 from lorahost.preparer.convert.base_name import other_base_warning
 from lorahost.settings.schema import LARGEST_RANK
 from lorahost.storage.folder import FolderStorage
@@ -35,6 +36,7 @@ _PROJECTION = re.compile(
     r"base_model\.model\.(?P<module>model\.layers\.(?P<layer>\d+)\.(?:self_attn|mlp)\.(?P<leaf>\w+_proj))"
     r"\.lora_A\.weight"
 )
+_HEADS = frozenset({"classifier", "score", "pooler", "head"})
 _READ_THE_HIDDEN_STATE = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
 
 
@@ -48,14 +50,20 @@ def check_adapter(folder: Path, server: DeployedServer) -> list[str]:
             f"Its peft_type is {safe_repr(config['peft_type'])}, and only {', '.join(_PEFT_TYPES)} are "
             "served. Train one of those, or merge the adapter into the model."
         )
-    storage = FolderStorage(folder, "the adapter")
+    storage, keys = FolderStorage(folder, "the adapter"), list[str]()
     for name in present:
         if name.endswith(".safetensors"):
             tensors = read_header(storage, name).tensors
+            keys += tensors
+            if server.task.pools:
+                # Their pairs and scales are folded into plain layers, which take no slot.
+                tensors = {key: span for key, span in tensors.items() if _HEADS.isdisjoint(key.split("."))}
             _check_shapes(tensors, server)
             _check_limits(folder / name, tensors, present, server)
-    warning = other_base_warning(config.get("base_model_name_or_path"), [server.settings.model_id or ""])
-    return [warning] if warning else []
+    # The names of the tensors outweigh the config, and those in a pickle are not known here.
+    about_task = check_task(folder, config, keys, server.task) if keys else None
+    about_base = other_base_warning(config.get("base_model_name_or_path"), [server.settings.model_id or ""])
+    return [warning for warning in (about_task, about_base) if warning]
 
 
 def _check_shapes(tensors: dict[str, TensorSpan], server: DeployedServer) -> None:

@@ -40,6 +40,7 @@ class AdapterComponent:
         self._artifacts = Artifacts(account, root, inventory.config_of(account, endpoint).get("KmsKeyId"))
         self._server = read_deployed_server(account, base)
         self.settings = settings = self._server.settings
+        self.task = self._server.task
         if settings.enable_lora is False:
             raise DeployError(
                 f"{account.deployment} has option.enable_lora=false. Remove that, and deploy again."
@@ -57,7 +58,9 @@ class AdapterComponent:
         """Adds the adapter, or gives it these weights instead. Returns their version."""
         artifacts, group = self._artifacts, adapter_history.group_of(self._name)
         with tempfile.TemporaryDirectory() as scratch:
-            folder = fetch_adapter(src, Path(scratch), max_size=self.settings.max_adapter_size)
+            folder = fetch_adapter(
+                src, Path(scratch), max_size=self.settings.max_adapter_size, may_pool=self.task.pools
+            )
             try:
                 warnings = check_adapter(folder, self._server)
             except (AdapterRefused, StorageError) as refusal:
@@ -172,7 +175,7 @@ class AdapterComponent:
             raise DeployError(f"{error}\n{self._name} keeps the weights that it had.") from None
 
     def _called(self, component: str) -> str | None:
-        return call_adapter(self._account, component, self._key) if self._call else None
+        return call_adapter(self._account, component, self.task, self._key) if self._call else None
 
 
 def remove_adapter(account: Account, adapter: str) -> None:

@@ -11,6 +11,7 @@ from lorahost.deploy.deploy_error import DeployError
 from lorahost.settings import Settings, load_settings
 from lorahost.settings.properties import FILE_NAME
 from lorahost.storage import open_storage
+from lorahost.tasks import Task
 
 _DEEPEST = 8
 _LARGEST_FILE = 16 * 2**20
@@ -25,6 +26,11 @@ class DeployedServer(NamedTuple):
     # Whether files that are not looked at may widen the limits that no option sets: adapters that the
     # server starts with, or the properties of a model in S3.
     may_allow_more: bool
+
+    @property
+    def task(self) -> Task:
+        """`deploy` sets the option for any task but generation, as the model may be out of sight later."""
+        return self.settings.task or Task.GENERATION
 
 
 def read_deployed_server(account: Account, base: Description) -> DeployedServer:

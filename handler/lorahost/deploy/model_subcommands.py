@@ -91,7 +91,9 @@ def endpoint(
     if store:
         account.say(f"The adapter store is {plan.settings.adapter_store}/: copy each adapter to NAME/ in it.")
     component = None if is_async else names.base_component(name)
-    call = snippets.invocation(account.region, name, component, with_key=needs_key(plan.settings))
+    call = snippets.invocation(account.region, name, component, plan.task, with_key=needs_key(plan.settings))
+    if plan.may_lack_head:
+        account.say(snippets.without_head(name, has_components=not is_async))
     account.conclude(f"{component or name} is in service. {call}")
 
 

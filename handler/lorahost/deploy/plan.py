@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorahost.checkpoint.pooling.task import CLASSIFIER_SUFFIX, architecture_of
 from lorahost.checkpoint.verify import check_folder
 from lorahost.deploy.deploy_error import DeployError
 from lorahost.deploy.hub_access import container_token, hub_access
@@ -15,6 +16,7 @@ from lorahost.deploy.variables import CHUNKS_VARIABLE, check_variables, default_
 from lorahost.errors import safe_repr
 from lorahost.settings import Settings, load_settings
 from lorahost.settings.loading import DEFAULT_FOLDER
+from lorahost.tasks import Task
 
 # Both deliberately slow: a timeout that is too short throws away a start that was nearly done.
 _BYTES_A_SECOND = 50 * 10**6
@@ -37,6 +39,9 @@ class DeploymentPlan:
     most_instances: int
     weight_bytes: int
     warnings: list[str]
+    task: Task
+    # Whether the base is to classify, and its class has no head.
+    may_lack_head: bool
 
 
 def timeout(weight_bytes: int) -> int:
@@ -69,6 +74,9 @@ def make_plan(request: DeployRequest, region: str) -> DeploymentPlan:
     sizing = size_copies(request, settings, found)
 
     environment = default_variables(request, settings, region, timeout(found.weight_bytes)) | environment
+    if found.task.pools:
+        # Later commands read it back, to know which adapters and bodies the server takes.
+        environment["OPTION_TASK"] = found.task.value
     streams = found.manifest and inside and not settings.chunks_uri and not request.network_isolation
     streamed = (inside / "shards").as_posix() if inside and streams else None
     # The prefix of the chunks ends in a hash that is not known yet.
@@ -88,6 +96,8 @@ def make_plan(request: DeployRequest, region: str) -> DeploymentPlan:
         math.ceil(request.most_copies / sparsest) + request.spare_instances,
         found.weight_bytes,
         warnings,
+        found.task,
+        found.task is Task.CLASSIFICATION and not architecture_of(found.config).endswith(CLASSIFIER_SUFFIX),
     )
 
 

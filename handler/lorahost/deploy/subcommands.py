@@ -48,7 +48,8 @@ def add_adapter(
     account = Account(name, dry_run=dry_run)
     component = AdapterComponent(account, adapter, key=key, call=call)
     version = component.add(src)
-    snippet = snippets.invocation(account.region, name, adapter, with_key=needs_key(component.settings))
+    with_key = needs_key(component.settings)
+    snippet = snippets.invocation(account.region, name, adapter, component.task, with_key=with_key)
     account.conclude(f"{_serving(adapter, version, called=call)} {snippet}")
 
 
