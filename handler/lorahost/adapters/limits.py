@@ -16,8 +16,10 @@ from lorahost.checkpoint.layout import FUSED, Layout
 from lorahost.errors import AdapterRefused
 from lorahost.settings import Settings
 from lorahost.settings.schema import LARGEST_RANK
+from lorahost.tasks import Task
 
 _LARGEST_VALUE = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
+_BERTS_FUSED = (".self.query", ".self.key", ".self.value")
 SHARED_INPUT = "vLLM gives it one input with other projections, so remove it from `feedforward_modules`"
 
 
@@ -31,10 +33,17 @@ class AdapterLimits:
     trust_code: bool
     # `module` or `module:part` -> why no adapter may change it here.
     unsupported: dict[str, str]
+    # None where it is not known, as before a deployment.
+    task: Task | None = None
 
     def check(self, adapter: PreparedAdapter) -> None:
         """Raises the adapter's refusal, unless this server can run it."""
         summary = adapter.summary
+        if self.task and summary.task is not self.task:
+            raise AdapterRefused(
+                f"It was prepared for option.task={summary.task}, and this server's task is {self.task}. "
+                "Serve it on a server with that option, and give each task a registry of its own."
+            )
         if summary.base != self.layout.fingerprint:
             raise AdapterRefused("It was prepared for another base model. Update it from its source.")
         if summary.rank > LARGEST_RANK:
@@ -90,7 +99,7 @@ def unsupported_by_settings(settings: Settings, layout: Layout) -> dict[str, str
         if not (module.is_text or settings.takes_images):
             continue
         suffix = name.rpartition(".")[2]
-        if any(suffix in members for members in FUSED.values()):
+        if any(suffix in members for members in FUSED.values()) or name.endswith(_BERTS_FUSED):
             unsupported[f"{name}:input_scale"] = SHARED_INPUT
         if module.kind != "norm" and not is_targeted(name, settings.lora_target_modules):
             unsupported[name] = f"add {suffix} to option.lora_target_modules, or remove that option"

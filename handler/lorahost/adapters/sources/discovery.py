@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from lorahost.adapters.records import UPLOAD, is_name
 from lorahost.adapters.sources import file_names
-from lorahost.adapters.sources.fetch import MAX_DEPTH
+from lorahost.adapters.sources.fetch import MAX_DEPTH, module_entries
+from lorahost.checkpoint.pooling.task import MODULES_FILE
 from lorahost.errors import Forbidden, MissingFile, SettingsError, StorageError, safe_repr
 from lorahost.settings import Settings
 from lorahost.storage import FileEntry, Source, Storage, open_source, open_storage
@@ -127,6 +128,11 @@ def _adapter_files(source: Source, depth: int) -> tuple[FileEntry, ...]:
     entries = [(entry.name.rpartition("/")[2], entry) for entry in islice(source.entries(depth), MAX_ENTRIES)]
     if not any(name in file_names.MARKERS for name, _ in entries):
         return ()
-    return tuple(
-        sorted(entry for name, entry in entries if name in file_names.ALL or file_names.is_indexed_file(name))
-    )
+    known = file_names.ALL | file_names.POOLING
+    files = [entry for name, entry in entries if name in known or file_names.is_indexed_file(name)]
+    # The adapter is the uppermost, and any others are its checkpoints.
+    folders = (entry.name.removesuffix(name) for name, entry in entries if name in file_names.MARKERS)
+    top = min(folders, key=len)
+    if any(entry.name == top + MODULES_FILE for entry in files):
+        files += module_entries(source, top)
+    return tuple(sorted(set(files)))

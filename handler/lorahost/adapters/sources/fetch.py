@@ -3,17 +3,19 @@
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from lorahost.adapters.sources import file_names
+from lorahost.checkpoint.pooling.file_names import MAX_MODULES
 from lorahost.errors import AdapterRefused, MissingFile, StorageError, safe_repr
-from lorahost.storage import FileEntry, Source, open_source
+from lorahost.storage import FileEntry, Source, Storage, open_source
 from lorahost.storage.archive import MAX_ENTRIES, SKIPPED_FACTOR, is_archive, unpack
 from lorahost.storage.folder import FolderStorage
 from lorahost.storage.interfaces import disk_errors
 from lorahost.storage.locations import is_hub_id, normalise, open_parent
+from lorahost.text import json_object
 
 # mistral-finetune saves to checkpoints/checkpoint_N/consolidated.
 MAX_DEPTH = 3
@@ -30,9 +32,18 @@ _OTHER_ARTIFACTS = {
 
 
 def fetch_adapter(
-    src: str, scratch: Path, *, max_size: int, label: str | None = None, fill_hub_cache: bool = False
+    src: str,
+    scratch: Path,
+    *,
+    max_size: int,
+    label: str | None = None,
+    fill_hub_cache: bool = False,
+    may_pool: bool = True,
 ) -> Path:
-    """A new folder inside `scratch` that holds the adapter's files and nothing else."""
+    """A new folder inside `scratch` that holds the adapter's files and nothing else.
+
+    `may_pool` is false for a server that generates, which has no use for labels or pooling files.
+    """
     label = label or src
     with disk_errors("The scratch folder"):
         work = Path(tempfile.mkdtemp(dir=scratch))
@@ -46,23 +57,98 @@ def fetch_adapter(
         raise type(error)(str(error).replace(safe_repr(src), safe_repr(label))) from None
 
     if source is None:
-        names = _unpack(location, work, label, max_size)
-        with disk_errors(f"The unpacked copy of {label}"):
-            for name in _choose(names, label):
-                (work / "unpacked" / name).rename(target / PurePosixPath(name).name)
+        _copy_from_archive(_local_archive(location, work, label, max_size), target, label, max_size, may_pool)
     else:
         source.label = label
-        listed = _list(source)
-        chosen = [listed[name] for name in _choose(listed, label)]
-        _check_sizes(chosen, label, max_size)
-        for entry in chosen:
+        _copy_from_source(source, target, max_size, may_pool, fill_hub_cache)
+    # Again, because the hub may list a file without its size.
+    copied = sorted(FolderStorage(target, label).entries(1))
+    _check_sizes(copied, label, max_size)
+    _refuse_pointers(target, copied, label)
+    return target
+
+
+def module_entries(source: Source, top: str) -> list[FileEntry]:
+    """The files of sentence-transformers' modules in the folder `top`, which is empty or ends in a slash."""
+    if isinstance(source, Storage):
+        # By folder, as listing S3 one level down would list all the checkpoints of a training run.
+        inside = source.child(top.removesuffix("/"), source.label) if top else source
+        found: Iterable[FileEntry] = (
+            entry._replace(name=f"{top}{folder}/{entry.name}")
+            for folder in islice(filter(file_names.is_module_folder, inside.folders()), MAX_MODULES)
+            for entry in islice(inside.child(folder, source.label).entries(0), MAX_ENTRIES)
+        )
+    else:
+        found = source.entries(top.count("/") + 1)
+    return [entry for entry in found if _is_module_file(entry.name, top)]
+
+
+def _is_module_file(name: str, top: str) -> bool:
+    return name.startswith(top) and file_names.is_module_file(name.removeprefix(top))
+
+
+def _copy_from_source(
+    source: Source, target: Path, max_size: int, may_pool: bool, fill_hub_cache: bool
+) -> None:
+    listed = _list(source)
+    top, names = _choose(listed, source.label)
+
+    def copy(entries: list[FileEntry]) -> None:
+        for entry in entries:
             if fill_hub_cache:
                 source.local_file(entry)
-            source.download(entry, target / PurePosixPath(entry.name).name)
-    # Again, because the hub may list a file without its size.
-    _check_sizes(list(FolderStorage(target, label).entries(0)), label, max_size)
-    _refuse_pointers(target, label)
-    return target
+            source.download(entry, _place_of(entry.name, top, target))
+
+    chosen = [listed[name] for name in names]
+    _check_sizes(chosen, source.label, max_size)
+    copy(chosen)
+    if may_pool and not _generates(target):
+        further = [listed[top + name] for name in sorted(file_names.POOLING) if top + name in listed]
+        further += module_entries(source, top)
+        _check_sizes(chosen + further, source.label, max_size)
+        copy(further)
+
+
+def _copy_from_archive(archive: Path, target: Path, label: str, max_size: int, may_pool: bool) -> None:
+    unpacked, members = target.with_name("unpacked"), []
+
+    def wanted(member: str) -> bool:
+        members.append(member)
+        name = PurePosixPath(member).name
+        return _is_visible(member) and (name in file_names.ALL or file_names.is_indexed_file(name))
+
+    def move(names: Collection[str]) -> None:
+        with disk_errors(f"The unpacked copy of {label}"):
+            for name in names:
+                (unpacked / name).rename(_place_of(name, top, target))
+
+    unpack(archive, unpacked, label, wanted, max_size)
+    top, names = _choose(members, label)
+    move(names)
+    beside = {top + name for name in file_names.POOLING}
+    further = {name for name in members if name in beside or _is_module_file(name, top)}
+    if further and may_pool and not _generates(target):
+        unpack(archive, unpacked, label, further.__contains__, max_size)
+        move(further)
+
+
+def _place_of(name: str, top: str, target: Path) -> Path:
+    path = target / name.removeprefix(top)
+    with disk_errors("The scratch folder"):
+        path.parent.mkdir(exist_ok=True)
+    return path
+
+
+def _generates(folder: Path) -> bool:
+    """Whether the adapter is surely for generating text. A damaged config is refused where it is parsed."""
+    path = folder / file_names.PEFT.config
+    if not path.exists():
+        return True
+    with disk_errors(f"The local copy of {path.name}"), path.open("rb") as file:
+        try:
+            return json_object(file.read(file_names.size_limit(path.name))).get("task_type") == "CAUSAL_LM"
+        except ValueError:
+            return True
 
 
 def _list(source: Source) -> dict[str, FileEntry]:
@@ -78,8 +164,7 @@ def _list(source: Source) -> dict[str, FileEntry]:
     return listed
 
 
-def _unpack(location: str, work: Path, label: str, max_size: int) -> list[str]:
-    """Unpacks what may be part of an adapter, and returns the names of everything in the archive."""
+def _local_archive(location: str, work: Path, label: str, max_size: int) -> Path:
     storage, name = open_parent(location)
     storage.label = label
     entry = None if is_hub_id(location) else storage.stat(name)
@@ -91,15 +176,7 @@ def _unpack(location: str, work: Path, label: str, max_size: int) -> list[str]:
     if not isinstance(storage, FolderStorage):
         archive = work / "archive"
         storage.download(entry, archive)
-    names = []
-
-    def wanted(member: str) -> bool:
-        names.append(member)
-        name = PurePosixPath(member).name
-        return _is_visible(member) and (name in file_names.ALL or file_names.is_indexed_file(name))
-
-    unpack(archive, work / "unpacked", label, wanted, max_size)
-    return names
+    return archive
 
 
 def _is_visible(name: str) -> bool:
@@ -109,7 +186,8 @@ def _is_visible(name: str) -> bool:
     return len(parts) <= MAX_DEPTH + 1 and not is_litter
 
 
-def _choose(names: Collection[str], label: str) -> list[str]:
+def _choose(names: Collection[str], label: str) -> tuple[str, list[str]]:
+    """The adapter's folder, as the start of its files' names, and the files that any task needs."""
     folders: dict[PurePosixPath, set[str]] = defaultdict(set)
     for path in map(PurePosixPath, filter(_is_visible, names)):
         folders[path.parent].add(path.name)
@@ -128,7 +206,8 @@ def _choose(names: Collection[str], label: str) -> list[str]:
     others = folders[top] & file_names.COMPANIONS
     if pair == file_names.PEFT_INDEXED:
         others |= set(filter(file_names.is_indexed_file, folders[top]))
-    return [str(top / name) for name in (*pair, *sorted(others))]
+    prefix = f"{top}/" if top.parts else ""
+    return prefix, [prefix + name for name in (*pair, *sorted(others))]
 
 
 def _check_sizes(entries: list[FileEntry], label: str, max_size: int) -> None:
@@ -149,10 +228,10 @@ def _too_large(label: str, size: int, max_size: int) -> AdapterRefused:
     )
 
 
-def _refuse_pointers(folder: Path, label: str) -> None:
-    for path in sorted(folder.iterdir()):
-        with disk_errors(f"The local copy of {path.name}"), path.open("rb") as file:
+def _refuse_pointers(folder: Path, entries: list[FileEntry], label: str) -> None:
+    for name in (entry.name for entry in entries):
+        with disk_errors(f"The local copy of {name}"), (folder / name).open("rb") as file:
             if b"version https://git-lfs" in file.read(32):
                 raise AdapterRefused(
-                    f"{path.name} in {label} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+                    f"{name} in {label} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
                 )

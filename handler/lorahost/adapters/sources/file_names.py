@@ -4,6 +4,14 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from lorahost.checkpoint.pooling.file_names import (
+    CONFIG_FILE,
+    LABEL_FILES,
+    MODEL_FILE,
+    MODULE_WEIGHTS,
+    TRANSFORMER_FILES,
+)
+from lorahost.checkpoint.pooling.task import MODULES_FILE
 from lorahost.errors import AdapterRefused
 
 
@@ -35,6 +43,10 @@ TOKENIZER = VOCABULARY | {"tokenizer_config.json", "special_tokens_map.json", "a
 TEMPLATE = "chat_template.jinja"
 GENERATION = "generation_config.json"
 COMPANIONS = TOKENIZER | {TEMPLATE, GENERATION, "model.py"}
+# The forms of encoders' vocabularies. A prepared adapter has them as tokenizer.json.
+ENCODER_VOCABULARY = frozenset({"vocab.txt", "sentencepiece.bpe.model"})
+# What only an adapter that embeds or classifies brings, besides the folders of its modules.
+POOLING = ENCODER_VOCABULARY | {CONFIG_FILE, *LABEL_FILES, MODULES_FILE, MODEL_FILE, *TRANSFORMER_FILES}
 
 WEIGHTS = frozenset(pair.weights for pair in PAIRS)
 # A folder with one of these is meant to be an adapter. Whole Mistral models have a params.json too.
@@ -47,11 +59,22 @@ def is_indexed_file(name: str) -> bool:
     return bool(re.fullmatch(r"adapter_model-[0-9]+-of-[0-9]+\.safetensors", name))
 
 
+def is_module_folder(name: str) -> bool:
+    """Whether it is named as sentence-transformers names the folder of a module, such as `1_Pooling`."""
+    return bool(re.fullmatch(r"[0-9]{1,2}_[A-Z][A-Za-z]{0,60}", name))
+
+
+def is_module_file(path: str) -> bool:
+    """Whether it is the config or the weights of a module, by its path from the adapter's folder."""
+    folder, _, name = path.partition("/")
+    return is_module_folder(folder) and name in (CONFIG_FILE, *MODULE_WEIGHTS)
+
+
 def size_limit(name: str) -> int | None:
     """The most bytes that a file may have, as it is parsed whole. None for the weights."""
-    if is_indexed_file(name) or name in WEIGHTS - {PEFT_INDEXED.weights}:
+    if is_indexed_file(name) or name in WEIGHTS - {PEFT_INDEXED.weights} or name in MODULE_WEIGHTS:
         return None
-    return 128 * 2**20 if name in VOCABULARY else 16 * 2**20
+    return 128 * 2**20 if name in VOCABULARY | ENCODER_VOCABULARY else 16 * 2**20
 
 
 def find_pair(names: Collection[str], label: str) -> FilePair:

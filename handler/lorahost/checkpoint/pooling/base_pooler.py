@@ -109,7 +109,8 @@ def _classifier(model: ModelFiles, backbone: Backbone) -> Pooler | None:
                 f"The weights lack {missing[0]}, which transformers would fill at random. Use a trained "
                 "classifier, or name a class without a head in `architectures` and serve adapters on it."
             )
-        stack, labels = head.stack(tensors, backbone.hidden_size), labels_in(config)
+        stack = head.stack({name: tensors[name] for name in head.parameters}, backbone.hidden_size)
+        labels = labels_in(config)
         fields["labels"] = labels.fitted(stack.size) if labels else numbered(stack.size)
         fields["pad_token_id"] = padding_to_skip(stack, backbone.text_config.get("pad_token_id"))
     activation = activation_named((sentence and sentence.model.activation_fn) or config.activation_fn)

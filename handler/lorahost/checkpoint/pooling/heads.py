@@ -48,7 +48,9 @@ class Head(NamedTuple):
         """Its layers with these tensors, which are named as `parameters` are."""
         stack = LayerStack((self.mode,), hidden_size)
         for one in self.layers:
-            stack.add(one.layer, one.module or "", *(tensors[name] for name in one.parameters))
+            # LoRA can add a bias to a layer that has none.
+            weight, bias = (tensors.get(f"{one.module}.{part}") for part in ("weight", "bias"))
+            stack.add(one.layer, one.module or "", weight, bias)
         return stack
 
 

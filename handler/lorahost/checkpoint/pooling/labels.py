@@ -7,12 +7,12 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, Field, StrictInt, StringConstraints
 
 from lorahost.checkpoint.pooling.config_files import read_text, read_value, validated
+from lorahost.checkpoint.pooling.file_names import CONFIG_FILE, LABEL_FILES
 from lorahost.checkpoint.pooling.pooler import ProblemType
 from lorahost.errors import CheckpointError, safe_repr
 
 MAX_LABELS = 50_000
 MAX_LABEL_LENGTH = 256
-LABEL_FILES = ("labels.json", "id2label.json", "label2id.json", "labels.txt")
 
 _Name = Annotated[str, StringConstraints(min_length=1, max_length=MAX_LABEL_LENGTH)]
 _Names = Annotated[list[_Name], Field(max_length=MAX_LABELS)]
@@ -45,6 +45,8 @@ class Labels(NamedTuple):
 
     names: tuple[str, ...]
     file: str
+    # Where a file of labels is written as config.json is.
+    problem_type: ProblemType | None = None
 
     def fitted(self, count: int) -> tuple[str, ...]:
         if len(self.names) != count:
@@ -60,7 +62,7 @@ def numbered(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{number}" for number in range(count))
 
 
-def labels_in(config: ClassifierConfig, file: str = "config.json") -> Labels | None:
+def labels_in(config: ClassifierConfig, file: str = CONFIG_FILE) -> Labels | None:
     """transformers reads `id2label` alone, so `label2id` counts only where that has no real names."""
     found = [_by_id(config.id2label, file)] if config.id2label else []
     if config.label2id and not any(map(_has_names, found)):
@@ -95,7 +97,8 @@ def _read_label_file(folder: Path, file: str) -> Labels:
     if not isinstance(value, dict):
         raise CheckpointError(f"{file} must hold a list of names, or an object from ids to names.")
     if any(isinstance(value.get(key), dict) for key in ("id2label", "label2id")):
-        return labels_in(validated(value, ClassifierConfig, file), file) or Labels((), file)
+        config = validated(value, ClassifierConfig, file)
+        return (labels_in(config, file) or Labels((), file))._replace(problem_type=config.problem_type)
     if file != "id2label.json" and all(type(number) is int for number in value.values()):
         return _by_name(value, file)
     return _by_id(value, file)

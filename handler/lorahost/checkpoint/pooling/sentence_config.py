@@ -8,18 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraint
 
 from lorahost.checkpoint.pooling.backbone import Backbone
 from lorahost.checkpoint.pooling.config_files import read_config, read_value, validated
+from lorahost.checkpoint.pooling.file_names import MAX_MODULES, MODEL_FILE, TRANSFORMER_FILES
 from lorahost.checkpoint.pooling.task import MODULES_FILE
 from lorahost.errors import CheckpointError, safe_repr
 
-MAX_MODULES = 16
 MAX_PROMPTS = 256
 MAX_PROMPT_LENGTH = 8192
-MODEL_FILE = "config_sentence_transformers.json"
-# The Transformer module's options. It reads the first of these that has any.
-TRANSFORMER_FILES = tuple(
-    f"sentence_{name}_config.json"
-    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-)
 
 _PromptName = Annotated[str, StringConstraints(max_length=256)]
 _Prompt = Annotated[str, StringConstraints(max_length=MAX_PROMPT_LENGTH)]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from lorahost.checkpoint.pooling.config_files import read_config
+from lorahost.checkpoint.pooling.file_names import CONFIG_FILE, MODULE_WEIGHTS
 from lorahost.checkpoint.pooling.pooler import LayerKind, PoolerLayer, PoolingMode
 from lorahost.checkpoint.pooling.sentence_config import Module, SentenceConfig, torch_class
 from lorahost.checkpoint.pooling.stack import LayerStack
@@ -17,9 +18,6 @@ from lorahost.errors import CheckpointError, safe_repr
 if TYPE_CHECKING:
     from torch import Tensor
 
-# In order of preference.
-MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-MODULE_CONFIG = "config.json"
 # Reads a file of weights. An adapter's is not trusted as the base's is.
 WeightsReader = Callable[[Path], Mapping[str, "Tensor"]]
 
@@ -65,11 +63,6 @@ class _Layer(BaseModel):
     use_residual: bool = False
 
 
-def is_module_folder(path: str) -> bool:
-    """Whether it is the name of one folder, which cannot lead out of the model's own."""
-    return bool(re.fullmatch(r"\w[\w .-]{0,99}", path, re.ASCII))
-
-
 def read_modules(
     sentence: SentenceConfig, hidden_size: int, read_weights: WeightsReader
 ) -> tuple[LayerStack, dict[str, Any]]:
@@ -97,7 +90,8 @@ def _check_module(module: Module, *, is_first: bool) -> None:
             f"{MODULES_FILE} lists the module {safe_repr(module.kind)}, which is not implemented there. Use "
             "a Transformer, then Pooling, then any of Dense, LayerNorm, Normalize and Dropout."
         )
-    if not is_module_folder(module.path):
+    # The name of one folder, which cannot lead out of the model's own.
+    if not re.fullmatch(r"\w[\w .-]{0,99}", module.path, re.ASCII):
         raise CheckpointError(
             f"{MODULES_FILE} puts {module.kind} in {safe_repr(module.path)}. Put it in a folder beside that "
             "file, with a plain name such as 1_Pooling."
@@ -116,7 +110,7 @@ def _required(folder: Path, module: Module, *files: str) -> str:
 
 
 def _read_pooling(folder: Path, module: Module, hidden_size: int) -> _Pooling:
-    name = _required(folder, module, MODULE_CONFIG)
+    name = _required(folder, module, CONFIG_FILE)
     pooling = read_config(folder, name, _Pooling)
     if unknown := (pooling.model_extra or {}).keys() - _FLAGS.keys() - {"word_embedding_dimension"}:
         raise CheckpointError(
@@ -135,9 +129,9 @@ def _add_module(
     stack: LayerStack, folder: Path, module: Module, given: str, read_weights: WeightsReader
 ) -> str:
     """Adds the module's layers. `given` names the value that they get, and the result the one they give."""
-    name = f"{module.path}/{MODULE_CONFIG}"
+    name = f"{module.path}/{CONFIG_FILE}"
     config = read_config(
-        folder, _required(folder, module, MODULE_CONFIG) if module.kind == "Dense" else name, _Layer
+        folder, _required(folder, module, CONFIG_FILE) if module.kind == "Dense" else name, _Layer
     )
     if config.module_input_name != given:
         raise CheckpointError(

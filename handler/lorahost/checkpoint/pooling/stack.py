@@ -1,6 +1,6 @@
 """Collects the layers of a pooler, checking that each fits the one before it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from lorahost.checkpoint.pooling.pooler import Pooler, PoolerConfig, PoolerLayer, PoolingMode
 from lorahost.errors import CheckpointError, safe_repr
@@ -18,6 +18,13 @@ class LayerStack:
         self.size = len(modes) * hidden_size
         self.layers: list[PoolerLayer] = []
         self.tensors: dict[str, Tensor] = {}
+
+    @classmethod
+    def of(cls, pooler: Pooler) -> Self:
+        stack = cls(pooler.config.modes, 0)
+        stack.size, stack.layers = pooler.config.size, list(pooler.config.layers)
+        stack.tensors = dict(pooler.tensors)
+        return stack
 
     def add(
         self, layer: PoolerLayer, name: str = "", weight: "Tensor | None" = None, bias: "Tensor | None" = None

@@ -1,7 +1,7 @@
 """What preparing an adapter may ask of the base model."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,8 +34,8 @@ class BaseCheckpoint:
     task: Task = Task.GENERATION
     # As `read_base_pooler` gives it.
     pooler: Pooler | None = None
-    # Where it classifies: the tensors after its backbone, from which an adapter's head starts.
-    head_tensors: Mapping[str, "Tensor"] = field(default_factory=dict)
+    # Where it classifies: the names of its tensors after the backbone, which `read_weight` gives too.
+    head_names: frozenset[str] = frozenset()
 
 
 def open_base(settings: Settings, model: ModelFiles, staged: Path) -> BaseCheckpoint:
@@ -47,13 +47,14 @@ def open_base(settings: Settings, model: ModelFiles, staged: Path) -> BaseCheckp
     # A folder's name says nothing, and a relative one could pass for a hub id.
     on_hub = None if isinstance(model.source, Storage) else settings.model_source
     names = (on_hub, model.manifest.hub_id if model.manifest else None, settings.served_model_name)
+    head = read_head_tensors(model, staged) if model.task is Task.CLASSIFICATION else {}
     return BaseCheckpoint(
         weights.resolved_layout(),
         staged,
-        weights.read,
+        lambda name: head[name] if name in head else weights.read(name),
         settings.takes_images,
         tuple(filter(None, names)),
         model.task,
         read_base_pooler(model, staged),
-        read_head_tensors(model, staged) if model.task is Task.CLASSIFICATION else {},
+        frozenset(head),
     )

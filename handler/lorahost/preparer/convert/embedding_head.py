@@ -25,6 +25,7 @@ def take_vocabulary(parsed: ParsedAdapter, base: BaseCheckpoint) -> tuple[Adapte
     layers = [
         parsed.layers.pop(name, ParsedLayer(ModuleRef(name, layout.modules[name]), name))
         for name in (layout.embedding, layout.head)
+        if name
     ]
     size = _vocabulary_size(layers, layout.vocab_size)
     if size != layout.vocab_size:

@@ -11,6 +11,8 @@ from lorahost.errors import AdapterRefused, safe_repr
 # Added by the training process, and so absent from the names that a config is matched against.
 _TRAINING_WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 _WRAPPERS = _TRAINING_WRAPPERS | {"base_model", "model", "language_model", "pretrained_model"}
+# What classes with a head call their backbone, and what sentence-transformers calls it.
+_BACKBONES = frozenset({"bert", "roberta", "transformer", "auto_model"})
 
 EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>0|[1-9][0-9]{0,5})\.(?P<projection>gate|up|down)_proj")
 _LAYER = re.compile(r"(?P<stack>.+?)\.(?P<number>[0-9]+)\.")
@@ -36,12 +38,13 @@ class ModuleResolver:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self._wrappers = _WRAPPERS if layout.head else _WRAPPERS | _BACKBONES | {layout.model_type}
         self._refs: dict[str, list[ModuleRef]] = defaultdict(list)
         for name, module in (_rearranged(layout) | layout.modules).items():
-            self._refs[_bare(name)].append(ModuleRef(name, module))
+            self._refs[self._bare(name)].append(ModuleRef(name, module))
 
     def find(self, path: str) -> ModuleRef | None:
-        bare = _bare(path)
+        bare = self._bare(path)
         aliased = ".".join(_ALIASES.get(segment, segment) for segment in bare.split("."))
         found = self._look_up(bare, path) or self._look_up(aliased, path) or self._expert(aliased, path)
         return found or self._renamed(path)
@@ -54,6 +57,11 @@ class ModuleResolver:
             "Serve the adapter on the base model that it was trained on."
         )
 
+    def _bare(self, path: str) -> str:
+        bare = ".".join(segment for segment in path.split(".") if segment not in self._wrappers)
+        # PEFT may wrap a whole SentenceTransformer, whose first module is the backbone.
+        return bare if self.layout.head else bare.removeprefix("0.")
+
     def _look_up(self, bare: str, path: str) -> ModuleRef | None:
         refs = self._refs.get(bare, [])
         if len(refs) > 1:
@@ -63,7 +71,7 @@ class ModuleResolver:
     def _renamed(self, path: str) -> ModuleRef | None:
         """The module that an earlier transformers had at this path."""
         current = self.layout.current_name(f"{as_trained(path)}.weight").removesuffix(".weight")
-        return self._look_up(_bare(current), current) or self._expert(_bare(current), current)
+        return self._look_up(self._bare(current), current) or self._expert(self._bare(current), current)
 
     def _expert(self, bare: str, path: str) -> ModuleRef | None:
         match = EXPERT.fullmatch(bare)
@@ -131,7 +139,3 @@ def _rearranged(layout: Layout) -> dict[str, ModuleSpec]:
             for name, size in (rows | {fused: sum(rows.values())}).items():
                 modules[name] = ModuleSpec("linear", (size, real.shape[1]), real.has_bias)
     return modules
-
-
-def _bare(path: str) -> str:
-    return ".".join(segment for segment in path.split(".") if segment not in _WRAPPERS)

@@ -83,6 +83,8 @@ class ParsedAdapter:
     # Rows for the table of `lorahost check`
     findings: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Of a classifier with transformers' head: all of that head's parameters, by name.
+    head: dict[str, Tensor] | None = None
 
     def add(self, layer: ParsedLayer) -> ParsedLayer:
         if other := self.layers.get(layer.ref.name):

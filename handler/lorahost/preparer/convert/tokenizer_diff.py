@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
-from lorahost.adapters.sources.file_names import TOKENIZER, VOCABULARY
+from lorahost.adapters.sources.file_names import ENCODER_VOCABULARY, TOKENIZER, VOCABULARY
 from lorahost.adapters.text_files import read_json, read_text
 from lorahost.errors import AdapterRefused, safe_repr
 
@@ -26,21 +26,26 @@ class _Profile(NamedTuple):
     vocabulary: dict[str, int]
     added: set[str]
     stop_token: str | None
+    # Where it embeds or classifies: how text is normalised, split and framed by special tokens.
+    pipeline: str = ""
 
 
-def changed_vocabulary(folder: Path, base_folder: Path, work: Path, vocab_size: int) -> _Files:
-    own, original = _read(folder), _read(base_folder)
+def changed_vocabulary(
+    folder: Path, base_folder: Path, work: Path, vocab_size: int, *, pools: bool
+) -> _Files:
+    names, profile_of = (TOKENIZER | ENCODER_VOCABULARY, _pooling_profile) if pools else (TOKENIZER, _profile)
+    own, original = _read(folder, names), _read(base_folder, names)
     if all(original.get(name) == content for name, content in own.items()):
         return {}
-    if own.keys() & VOCABULARY:
+    if own.keys() & (VOCABULARY | ENCODER_VOCABULARY):
         # The base's tokenizer.json would hide a vocabulary in any other form.
         own = {name: content for name, content in original.items() if name == _CONFIG} | own
     else:
         own = original | own
     model_config = {"config.json": (base_folder / "config.json").read_bytes()}
     tokenizer = _load(own | model_config, work / "own", "Its tokenizer")
-    profile = _profile(tokenizer)
-    base_profile = _profile(_load(original | model_config, work / "base", "The base's tokenizer"))
+    profile = profile_of(tokenizer)
+    base_profile = profile_of(_load(original | model_config, work / "base", "The base's tokenizer"))
     if _is_equivalent(profile, base_profile, tokenizer.pad_token, vocab_size):
         return {}
     for token, number in profile.vocabulary.items():
@@ -51,7 +56,7 @@ def changed_vocabulary(folder: Path, base_folder: Path, work: Path, vocab_size: 
                 "save_embedding_layers=True."
             )
     files = _save(tokenizer, work / "saved")
-    if _profile(_load(original | model_config | files, work / "laid", "Its tokenizer")) != profile:
+    if profile_of(_load(original | model_config | files, work / "laid", "Its tokenizer")) != profile:
         raise AdapterRefused(
             "Its tokenizer changes when it is saved and loaded again. Save it with a current transformers, "
             "as tokenizer.json."
@@ -59,16 +64,16 @@ def changed_vocabulary(folder: Path, base_folder: Path, work: Path, vocab_size: 
     return files
 
 
-def _read(folder: Path) -> _Files:
+def _read(folder: Path, names: frozenset[str] = TOKENIZER) -> _Files:
     """The tokenizer's files in UTF-8, without the keys that make transformers run code or open a file."""
     files = {}
-    for name in sorted(TOKENIZER):
+    for name in sorted(names):
         path = folder / name
         if not path.exists():
             continue
         if name in (_CONFIG, "special_tokens_map.json"):
             files[name] = _json({key: value for key, value in read_json(path).items() if _is_setting(key)})
-        elif name == "tokenizer.model":
+        elif name.endswith(".model"):
             files[name] = path.read_bytes()
         else:
             files[name] = read_text(path).replace("\r\n", "\n").encode()
@@ -110,6 +115,15 @@ def _profile(tokenizer: Any) -> _Profile:
     return _Profile(tokenizer.get_vocab(), set(tokenizer.get_added_vocab()), tokenizer.eos_token)
 
 
+def _pooling_profile(tokenizer: Any) -> _Profile:
+    """No stop token matters here. The tokens around an input do, as they are pooled with it."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    stages = json.loads(backend.to_str()) if backend else {}
+    framed = [dict(tokenizer(*texts, return_attention_mask=False)) for texts in (["A b"], ["A b", "c"])]
+    pipeline = [framed, *(stages.get(name) for name in ("normalizer", "pre_tokenizer", "model"))]
+    return _profile(tokenizer)._replace(stop_token=None, pipeline=json.dumps(pipeline, sort_keys=True))
+
+
 def _is_equivalent(own: _Profile, original: _Profile, pad: str | None, vocab_size: int) -> bool:
     """Whether two tokenizers differ only by a pad token with no row of its own, which serving never meets."""
     vocabulary = own.vocabulary
@@ -118,7 +132,7 @@ def _is_equivalent(own: _Profile, original: _Profile, pad: str | None, vocab_siz
     return (
         vocabulary == original.vocabulary
         and own.added - {pad} == original.added - {pad}
-        and own.stop_token == original.stop_token
+        and (own.stop_token, own.pipeline) == (original.stop_token, original.pipeline)
     )
 
 

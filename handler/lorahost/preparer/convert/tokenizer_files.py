@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from lorahost.adapters.sources.file_names import GENERATION, TEMPLATE, TOKENIZER
+from lorahost.adapters.sources.file_names import ENCODER_VOCABULARY, GENERATION, TEMPLATE, TOKENIZER
 from lorahost.adapters.text_files import read_chat_templates, read_optional_json
 from lorahost.errors import AdapterRefused, safe_repr
 from lorahost.preparer.convert.parsed_adapter import ParsedAdapter
@@ -20,17 +20,19 @@ _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}")
 
 
 def tokenizer_files(
-    folder: Path, base_folder: Path, vocab_size: int, parsed: ParsedAdapter
+    folder: Path, base_folder: Path, vocab_size: int, parsed: ParsedAdapter, *, pools: bool = False
 ) -> dict[str, bytes]:
     """The files to lay over the base's. Empty for the usual adapter, whose trainer only re-saved them."""
     files: dict[str, bytes] = {}
     work = folder.with_name("tokenizer")
     with disk_errors("The adapter's tokenizer"):
-        if any((folder / name).exists() for name in TOKENIZER):
-            files |= changed_vocabulary(folder, base_folder, work, vocab_size)
+        if any((folder / name).exists() for name in (TOKENIZER | ENCODER_VOCABULARY if pools else TOKENIZER)):
+            files |= changed_vocabulary(folder, base_folder, work, vocab_size, pools=pools)
             shutil.rmtree(work, ignore_errors=True)
         if files:
             parsed.note("Tokenizer", "its own")
+        if pools:
+            return files
         own, original = read_chat_templates(folder), read_chat_templates(base_folder)
     template = own.pop("default", None)
     if template and template != original.get("default"):

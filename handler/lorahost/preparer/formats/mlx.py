@@ -78,6 +78,6 @@ def _tie_head(parsed: ParsedAdapter, resolver: ModuleResolver) -> None:
     """Gives a tied head the embedding's pair, as a tied MLX model multiplies by the adapted embedding."""
     layout = resolver.layout
     embedding = parsed.layers.get(layout.embedding)
-    if layout.tied and embedding and embedding.pair:
+    if layout.head and layout.tied and embedding and embedding.pair:
         a, b = embedding.pair
         parsed.add(ParsedLayer(resolver.resolve(layout.head, layout.head), embedding.path, pair=(b.T, a.T)))

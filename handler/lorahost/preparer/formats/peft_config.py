@@ -36,7 +36,6 @@ _UNSUPPORTED = {
 }
 # Initialisations that leave the base's weights alone, and the two whose change can be rebuilt.
 _INITIALISATIONS = ("gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
-_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 class PeftConfig(BaseModel):
@@ -123,11 +122,6 @@ def _check_kind(fields: dict[str, Any]) -> None:
         raise AdapterRefused(
             f"Its peft_type is {safe_repr(kind)}, and only LORA, ADALORA and IA3 are served. Train one of "
             "those, or merge the adapter into the model if its kind allows that."
-        )
-    if fields.get("task_type") in _OTHER_TASKS:
-        raise AdapterRefused(
-            f"Its task_type is {fields['task_type']}, and this server generates text. Use an adapter "
-            "trained with task_type CAUSAL_LM."
         )
 
 

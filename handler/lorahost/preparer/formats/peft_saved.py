@@ -17,7 +17,7 @@ class SavedLayers:
     def __init__(self, targets: Targets, layout: Layout) -> None:
         self.targets, self.layout = targets, layout
         self._embedding_and_head = [
-            ModuleRef(name, layout.modules[name]) for name in (layout.embedding, layout.head)
+            ModuleRef(name, layout.modules[name]) for name in (layout.embedding, layout.head) if name
         ]
         # The modules that have a copy of their own, through modules_to_save.
         self._own: set[str] = set()
