@@ -39,8 +39,8 @@ def _without(fields: Json, names: tuple[str, ...]) -> Json:
     return {name: value for name, value in fields.items() if value is not None and name not in names}
 
 
-class PoolingBody(BaseModel, strict=True):
-    """A body whose every field is honoured."""
+class PoolingBody(BaseModel, strict=True, defer_build=True):
+    """A body whose every field is honoured. Its validator is built on first use, to keep start-up short."""
 
     @classmethod
     def read(cls, body: Json, settings: Settings) -> Self:

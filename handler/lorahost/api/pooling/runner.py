@@ -83,7 +83,9 @@ class PoolingRunner:
                     f"`dimensions` is {dimensions}, and this model's embeddings have {pooler.size}. Ask for "
                     "that many at most."
                 )
-            to_unit = (normalizes_by_default or ends_normalized(pooler)) if asked is None else asked
+            # Such a pooler has normalised them, which only a cut undoes.
+            by_default = normalizes_by_default or (dimensions and ends_normalized(pooler))
+            to_unit = by_default if asked is None else asked
             return lambda rows: normalized(rows[:, :dimensions]) if to_unit else rows[:, :dimensions]
 
         return await self._run(inputs, options, plan)
