@@ -28,6 +28,9 @@ POOLERS = {
     "ranker": _classifier("LABEL_0"),
     "raw-ranker": _classifier("LABEL_0", activation="identity"),
     "headless": None,
+    # As `MergingReplica` names its merges.
+    "1 mood": _classifier("sad", "calm", "glad"),
+    "1 unit": PoolerConfig(task=Task.EMBEDDING, modes=("mean",), size=4),
 }
 
 
@@ -64,7 +67,7 @@ class Session:
 
 
 async def pooling(replica, base):
-    """Gives the replica this base, and each pooler of its task as an adapter of the same name."""
+    """Gives the replica this base, and each pooler of its task but a merge's as an adapter of that name."""
     engine, task = replica.engine, POOLERS[base].task if POOLERS[base] else Task.CLASSIFICATION
     engine.task, engine.max_model_len, engine.max_input_tokens, replica.calls = task, 64, 64, []
 
@@ -73,6 +76,6 @@ async def pooling(replica, base):
 
     engine.session = session
     for name, pooler in POOLERS.items():
-        if (pooler.task if pooler else Task.CLASSIFICATION) is task:
+        if (pooler.task if pooler else Task.CLASSIFICATION) is task and " " not in name:
             await replica.register(name, preload=False)
     return replica

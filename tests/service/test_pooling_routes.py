@@ -22,6 +22,7 @@ from lorahost.service.formatters import Formatters
 from lorahost.tenants.tenant import Tenant
 from tests.server.djl_worker import Input, as_java_reads, djl_modules
 from tests.service.pooling_engine import POOLERS, output_of, pooling
+from tests.service.test_merges import MergingReplica, recipe
 
 TEXTS = ["one", "two", "three"]
 EMBEDDING_ROUTES = {
@@ -294,6 +295,24 @@ async def test_every_way_of_naming_an_adapter(path, serve):
     for more in ({"model": "absent"}, {"adapter": name}, {"parameters": {"model": name}}):
         assert (await replica.request("POST", path, json=body | more)).is_client_error
     assert not replica.calls
+
+
+async def test_a_merge_answers_in_the_shape_of_its_body(tmp_path):
+    async def merging(base):
+        replica = MergingReplica(tmp_path / base)
+        await replica.adapters.open({})
+        return await pooling(replica, base)
+
+    classifier, embedder = await merging("headless"), await merging("plain")
+    found = await post(
+        classifier, "/predict", {"inputs": "a", "parameters": {"merged_adapters": recipe("mood")}}
+    )
+    assert_close(found[0]["score"], output_of("1 mood", "a").softmax(0).max())
+    merged = {"merged_adapters": recipe("unit")}
+    found = await post(embedder, "/embed", {"inputs": "a", "parameters": merged})
+    assert_close([found["embeddings"]], normalize(outputs("1 unit", ["a"])))
+    found = await post(embedder, "/v1/embeddings", {"input": "a", "model": "lmi"} | merged)
+    assert_close(found["data"][0]["embedding"], output_of("1 unit", "a"))
 
 
 async def test_a_list_of_adapters_gives_each_input_its_own_labels(serve):

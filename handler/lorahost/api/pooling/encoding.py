@@ -13,6 +13,8 @@ from lorahost.engine.encoded_json import EncodedArray
 
 # About a millisecond's work.
 _NUMBERS_A_TURN = 2**14
+# They take as long to write as one number.
+_CHARACTERS_A_NUMBER = 32
 
 
 def numbers(row: Floats) -> list[float]:
@@ -32,14 +34,26 @@ def _scales() -> Any:
 
 async def encoded_rows(rows: Sequence[Floats], item: Callable[[int], object]) -> EncodedArray:
     """The array of `item(index)` for each row. Other calls have their turns meanwhile."""
-    array, start, size = EncodedArray(), 0, 0
-    for end, row in enumerate(rows, 1):
-        size += row.size
-        if size >= _NUMBERS_A_TURN or end == len(rows):
+    return await _in_turns([row.size for row in rows], item)
+
+
+async def encoded_ranks(
+    order: Sequence[int], texts: Sequence[str], item: Callable[[int], object]
+) -> EncodedArray:
+    """As `encoded_rows`, for items in this order that each quote one of the texts."""
+    sizes = [1 + len(texts[index]) // _CHARACTERS_A_NUMBER for index in order]
+    return await _in_turns(sizes, lambda rank: item(order[rank]))
+
+
+async def _in_turns(sizes: list[int], item: Callable[[int], object]) -> EncodedArray:
+    array, start, total = EncodedArray(), 0, 0
+    for end, size in enumerate(sizes, 1):
+        total += size
+        if total >= _NUMBERS_A_TURN or end == len(sizes):
             if start:
                 await asyncio.sleep(0)
             # It writes floats six times as fast as the standard library.
             items = to_json([item(index) for index in range(start, end)])[1:-1]
             array.pieces.append(b"," + items if start else items)
-            start, size = end, 0
+            start, total = end, 0
     return array

@@ -1,5 +1,6 @@
 """Runs the inputs of one call on the adapters that it names, whatever the format of its body."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -28,6 +29,8 @@ from lorahost.text import Json
 Body = TypeVar("Body", bound=PoolingBody)
 # Refuses a pooler that cannot answer, or returns what is done to its rows.
 Plan = Callable[[PoolerConfig], Callable[[Floats], Floats]]
+# More are normalised or activated in a thread, so that the event loop goes on.
+_FEW_NUMBERS = 2**17
 
 
 class Results(NamedTuple):
@@ -176,4 +179,6 @@ async def _run_on(
     finish = plan(pooler)
     lease.gate.expect(len(inputs))
     pooled = await lease.session.pool(inputs, options)
-    return Results(list(finish(pooled.values.numpy())), [pooler] * len(inputs), sum(pooled.tokens))
+    values = pooled.values.numpy()
+    rows = finish(values) if values.size <= _FEW_NUMBERS else await asyncio.to_thread(finish, values)
+    return Results(list(rows), [pooler] * len(inputs), sum(pooled.tokens))

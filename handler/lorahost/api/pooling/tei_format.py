@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from lorahost.api.pooling.bodies import PoolingBody, Texts, TextsOrTokens, batch_of, inputs_of
-from lorahost.api.pooling.encoding import encoded_rows, numbers
+from lorahost.api.pooling.encoding import encoded_ranks, encoded_rows, numbers
 from lorahost.api.pooling.outputs import Activation, ActivationRule
 from lorahost.api.pooling.runner import PoolingRunner, Results
 from lorahost.engine.encoded_json import EncodedArray
@@ -119,18 +119,16 @@ async def predict(runner: PoolingRunner, body: Json) -> object:
     return await encoded_rows(results.rows, labels) if is_batch else labels(0)
 
 
-async def rerank(runner: PoolingRunner, body: Json) -> list[Json]:
+async def rerank(runner: PoolingRunner, body: Json) -> EncodedArray:
     asked = runner.read(TeiRerankBody, body)
     pairs = [(asked.query, text) for text in asked.texts]
     scores = await runner.score(pairs, asked.options(), "identity" if asked.raw_scores else "by_labels")
-    return [
-        {
-            "index": index,
-            **({"text": asked.texts[index]} if asked.return_text else {}),
-            "score": scores.values[index],
-        }
-        for index in scores.ranked()
-    ]
+
+    def rank(index: int) -> Json:
+        shown = {"text": asked.texts[index]} if asked.return_text else {}
+        return {"index": index, **shown, "score": scores.values[index]}
+
+    return await encoded_ranks(scores.ranked(), asked.texts, rank)
 
 
 async def _embedded(runner: PoolingRunner, asked: EmbedBody) -> Results:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt, model_validator
 
 from lorahost.api.pooling.bodies import PoolingBody, TextOrTexts, TextsOrTokens, inputs_of, listed
-from lorahost.api.pooling.encoding import encoded_rows, numbers
+from lorahost.api.pooling.encoding import encoded_ranks, encoded_rows, numbers
 from lorahost.api.pooling.outputs import Activation, ActivationRule
 from lorahost.api.pooling.runner import PoolingRunner
 from lorahost.engine.interface import PoolingOptions
@@ -184,7 +184,7 @@ async def rerank(runner: PoolingRunner, body: Json) -> Json:
         "id": f"score-{runner.call.id}",
         "model": runner.selection.name,
         "usage": {"prompt_tokens": scores.tokens, "total_tokens": scores.tokens},
-        "results": [result(index) for index in scores.ranked()[: asked.top_n or None]],
+        "results": await encoded_ranks(scores.ranked()[: asked.top_n or None], documents, result),
     }
 
 
