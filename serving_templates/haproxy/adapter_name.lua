@@ -85,14 +85,23 @@ local function first_name(text, at)
     end
 end
 
+-- A merge goes where its first part does, whatever its weights.
+local function first_part(text, at)
+    local ids = members(text, at).ids
+    return first_name(text, ids and text:match("^%[%s*()[^%]%s]", ids))
+end
+
 -- Of JSON lines, it reads the first. The pattern passes over a byte order mark.
 local function from_body(text, endpoint)
     local body = members(text, text:match("^[\xEF\xBB\xBF%s]*()"))
+    local parameters = members(text, body.parameters)
+    local part = first_part(text, body.merged_adapters) or first_part(text, parameters.merged_adapters)
+    if part then return part end
     local list = body.adapters and text:match("^%[%s*()[^%]%s]", body.adapters)
     if list then return first_name(text, list) end
     local model = name_at(text, body.model)
     if endpoint and (model == endpoint or model == endpoint .. "-base") then model = nil end
-    return name_at(text, body.adapters) or name_at(text, members(text, body.parameters).adapter_id) or model
+    return name_at(text, body.adapters) or name_at(text, parameters.adapter_id) or model
 end
 
 local function percent_decode(text)

@@ -147,6 +147,19 @@ def test_every_way_of_naming_an_adapter_reaches_its_replica(idle, name):
     assert key_of(requests.get(f"{idle.proxy.url}/lora/{quote(name)}/tokenizer_info").json()) == name
 
 
+def test_a_merge_goes_where_its_first_part_does(idle):
+    for number, name in enumerate(NAMES[:8]):
+        merged = {"weights": [number, 1], "ids": [f"{name}@0123abcd", "other"]}
+        home = idle.home(name).number
+        for body in (
+            {"model": "lmi", "merged_adapters": merged},
+            {"parameters": {"adapter_id": None, "merged_adapters": merged}, "merged_adapters": None},
+        ):
+            idle.proxy.wait_until_idle()
+            answer = idle.ask("/invocations", body)
+            assert (key_of(answer), answer["replica"]) == (name, home)
+
+
 names = st.one_of(
     st.sampled_from(["", "a", "b", "e", "e-base", "lmi", BASE, "a@0123abcd", "a@0123abc", "@0123abcd"]),
     st.text(min_size=1, max_size=12).filter(is_name),

@@ -7,6 +7,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from lorahost.adapters.recipe import Recipe, recipe_json, stored_recipe
+from lorahost.adapters.scaling import Scaling
 from lorahost.checkpoint.base_identity import BaseIdentity, BasePart
 from lorahost.errors import BadRequest, safe_repr
 
@@ -36,6 +38,12 @@ class Version(BaseModel):
     depends_on: tuple[BasePart, ...] | None = None
     # A hash of the source's files, kept if it depends on the base and so may have to be prepared again.
     source_hash: str | None = None
+    scaling: Scaling = None
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """A named merge's. Its `digest` is then what the recipe gave when it was registered."""
+        return stored_recipe(text) if (text := recipe_json(self.src)) else None
 
 
 class Record(BaseModel):

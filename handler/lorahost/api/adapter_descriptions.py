@@ -11,8 +11,10 @@ from lorahost.adapters.records import UPLOAD, Record, Version
 from lorahost.api.call import Call
 from lorahost.service.adapter_service import AdapterService
 from lorahost.service.background_tasks import spawn_background
+from lorahost.service.resolvers.merge_resolver import may_use_parts
 from lorahost.service.resolvers.resolver import Adapter
 from lorahost.service.service import Service
+from lorahost.tenants.tenant import Tenant
 from lorahost.text import Json
 
 _NO_VERSION = {"version": None, "src": "", "time": None, "loaded": None}
@@ -25,8 +27,8 @@ class Describer:
     """Describes adapters to one caller."""
 
     adapters: AdapterService
-    # The server's paths and buckets are not for tenants to know.
-    hides_sources: bool
+    # The server's paths and buckets are not for a tenant to know, nor the names of others' adapters.
+    tenant: Tenant | None
     in_slots: Collection[int]
 
     @classmethod
@@ -35,7 +37,7 @@ class Describer:
         with suppress(TimeoutError):
             counting = asyncio.shield(spawn_background(service.engine.count()))
             in_slots = (await asyncio.wait_for(counting, _MAX_WAIT_SECONDS)).in_slots
-        return cls(service.adapters, call.tenant is not None, in_slots)
+        return cls(service.adapters, call.tenant, in_slots)
 
     def adapter(self, adapter: Adapter) -> Json:
         record = adapter.record
@@ -65,15 +67,21 @@ class Describer:
 
     def _version(self, name: str, record: Record, version: Version) -> Json:
         role, adapters = record.role(version.digest), self.adapters
-        change = judge_base(version, adapters.loader.base)
-        return {
+        recipe, src = version.recipe, version.src
+        # A merge is made from its parts as this base serves them.
+        change = None if recipe else judge_base(version, adapters.loader.base)
+        if self.tenant and src != UPLOAD and not (recipe and may_use_parts(recipe, self.tenant.owns)):
+            recipe, src = None, ""
+        described = {
             "version": version.digest,
             "role": role,
             "traffic": {"current": 100 - record.traffic, "candidate": record.traffic}.get(role, 0.0),
-            "src": "" if self.hides_sources and version.src != UPLOAD else version.src,
+            "src": src,
             "time": version.time and version.time.isoformat(),
             "loaded": adapters.tiers.tier_of(adapters.resolver.served_digest(name, version), self.in_slots),
-        } | ({"base_warning": change.warning} if change else {})
+        }
+        merged = {"merged_adapters": recipe.model_dump(mode="json")} if recipe else {}
+        return described | merged | ({"base_warning": change.warning} if change else {})
 
     def _failure(self, adapter: Adapter) -> Json:
         failure = adapter.loaded and adapter.loaded.failure

@@ -10,14 +10,24 @@ from urllib.parse import parse_qsl
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from lorahost.adapters.recipe import Recipe, recipe_json
 from lorahost.adapters.records import UPLOAD, Percent
 from lorahost.api.call import Call
 from lorahost.api.inference_routes import check_model
 from lorahost.api.json_body import parse_json
 from lorahost.current_tenant import current_tenant
-from lorahost.errors import BadRequest, Forbidden, MalformedRequest, TooLarge, describe_invalid, safe_repr
-from lorahost.service.adapter_admin import AdapterSource, not_registered
+from lorahost.errors import (
+    BadRequest,
+    Forbidden,
+    InvalidRequest,
+    MalformedRequest,
+    TooLarge,
+    describe_invalid,
+    safe_repr,
+)
+from lorahost.service.adapter_admin import not_registered
 from lorahost.service.service import Service
+from lorahost.service.version_reader import AdapterSource
 from lorahost.storage.interfaces import disk_errors
 from lorahost.tenants.tenant import Tenant
 
@@ -42,6 +52,8 @@ class Arguments(BaseModel):
 
     name: str = ""
     src: str | None = None
+    # A recipe. In a query or a form it is JSON as text.
+    merged_adapters: dict[str, Any] | str | None = None
     preload: bool | None = None
     pin: bool | None = None
     load_inplace: bool = False
@@ -76,9 +88,10 @@ async def adapter_request(
     given, warnings = _arguments(call, b"" if _is_archive(start) else start, takes, has_name=exists)
     call.adapter = given.name[:256] or None
     current_tenant.set(service.tenant_of(call.tenant, call.adapter).name)
+    src = _source_of(given)
     is_reading = call.route.startswith(("GET", "HEAD"))
     if call.tenant:
-        _check_rights(call.tenant, given, exists=exists, is_reading=is_reading)
+        _check_rights(call.tenant, given, src, exists=exists, is_reading=is_reading)
     if (
         not is_reading
         and adapters.admin.is_unshared(given.name)
@@ -86,10 +99,11 @@ async def adapter_request(
     ):
         warnings.append(_UNSHARED)
     if not _is_archive(start):
-        yield AdapterRequest(given, given.src or None, warnings)
+        yield AdapterRequest(given, src, warnings)
         return
-    if given.src:
-        raise BadRequest("Give `src` or an archive as the body, not both.")
+    if src:
+        option = "merged_adapters" if isinstance(src, Recipe) else "src"
+        raise BadRequest(f"Give `{option}` or an archive as the body, not both.")
     adapters.admin.check_source(UPLOAD)
     async with adapters.loader.scratch() as folder:
         # The reader goes by an archive's content, and by its name only to see that it is one.
@@ -101,9 +115,26 @@ async def adapter_request(
         yield AdapterRequest(given, path, warnings)
 
 
-def _check_rights(tenant: Tenant, given: Arguments, *, exists: bool, is_reading: bool) -> None:
+def _source_of(given: Arguments) -> str | Recipe | None:
+    if given.src and given.merged_adapters is not None:
+        raise BadRequest("Give `src` or `merged_adapters`, not both.")
+    # A merge's `src`, as GET shows it, may be sent back.
+    merged = recipe_json(given.src) if given.src else given.merged_adapters
+    if merged is None:
+        return given.src or None
+    try:
+        return Recipe.read(parse_json(merged.encode(errors="replace")) if isinstance(merged, str) else merged)
+    except MalformedRequest as error:
+        raise BadRequest(f"`merged_adapters` must be a JSON object. {error}") from None
+    except InvalidRequest as error:
+        raise BadRequest(str(error)) from None
+
+
+def _check_rights(
+    tenant: Tenant, given: Arguments, src: str | Recipe | None, *, exists: bool, is_reading: bool
+) -> None:
     """Looks at nothing but the arguments, so no answer says whether another tenant's adapter exists."""
-    if given.src:
+    if isinstance(src, str):
         raise Forbidden("A tenant may not name a `src`. Send the adapter's archive as the body.")
     if given.pin:
         raise Forbidden("A pin takes a slot from all other tenants, so it needs option.admin_key.")

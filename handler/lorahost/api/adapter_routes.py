@@ -14,8 +14,8 @@ from lorahost.service.service import Service
 from lorahost.text import Json
 
 ALIAS = "x-amzn-sagemaker-adapter-alias"
-REGISTER_TAKES = ("name", "src", "preload", "pin", "load_inplace")
-UPDATE_TAKES = ("src", "preload", "pin", "traffic")
+REGISTER_TAKES = ("name", "src", "merged_adapters", "preload", "pin", "load_inplace")
+UPDATE_TAKES = ("src", "merged_adapters", "preload", "pin", "traffic")
 ROLLBACK_TAKES = ("version",)
 LISTING_TAKES = ("limit", "next_page_token", "store")
 
@@ -25,7 +25,8 @@ async def register(service: Service, call: Call) -> None:
         given = request.given
         if not given.name or not request.src:
             missing = (
-                "Give `name` and `src`, in the query string or a JSON body, or send an archive as the body."
+                "Give `name` and `src`, in the query string or a JSON body, or send an archive as the body. "
+                "A merge has `merged_adapters` in place of `src`."
             )
             raise BadRequest(" ".join([missing, *request.warnings]))
         adapters, preload, pin = service.adapters, given.preload is not False, bool(given.pin)

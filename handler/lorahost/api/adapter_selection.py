@@ -1,9 +1,12 @@
 """Every way that a request can name an adapter, in order of precedence."""
 
+from dataclasses import replace
 from typing import Any
 
+from lorahost.adapters.recipe import Recipe
 from lorahost.api.call import Call
 from lorahost.errors import InvalidRequest, safe_repr
+from lorahost.service.merge_names import merge_name
 from lorahost.service.resolvers.resolver import AdapterRef
 from lorahost.service.service import Service
 
@@ -13,6 +16,7 @@ COMPONENT = "path_component"
 # The argument with the NAME of a route under /lora/NAME.
 IN_PATH = "path_adapter"
 STICKY_KEY = "x-lorahost-sticky-key"
+_MERGED = "merged_adapters"
 _SOURCES = ("hub", "local", "s3")
 
 
@@ -33,7 +37,25 @@ async def resolve_endpoint_names(service: Service, call: Call, body: dict[str, A
 
 
 def select_adapter(call: Call | None, body: dict[str, Any]) -> AdapterRef | list[AdapterRef | None] | None:
-    """The adapter that the request names, or a list with one for each input. None is the base model."""
+    """The adapter that the request names, or a list with one for each input. None is the base model.
+
+    It takes `merged_adapters` out of the body, so that no protocol has to know it. Call it once for a body.
+    """
+    parameters = given if isinstance(given := body.get("parameters"), dict) else {}
+    at_top, in_parameters = body.pop(_MERGED, None), parameters.pop(_MERGED, None)
+    named = _select_by_name(call, body)
+    if at_top is None and in_parameters is None:
+        return named
+    if at_top is not None and in_parameters is not None:
+        raise InvalidRequest(f"`{_MERGED}` is given both in `parameters` and beside them. Remove one.")
+    if isinstance(named, list):
+        raise InvalidRequest(f"The request has both `{_MERGED}` and a list of `adapters`. Remove one.")
+    recipe = Recipe.read(in_parameters if at_top is None else at_top)
+    merge = AdapterRef(merge_name(recipe.ids), recipe=recipe, beside=named.name if named else "")
+    return _with_source(merge, parameters) if at_top is None else merge
+
+
+def _select_by_name(call: Call | None, body: dict[str, Any]) -> AdapterRef | list[AdapterRef | None] | None:
     if call and (
         named := call.headers.get(IDENTIFIER) or call.arguments.get(IN_PATH) or call.arguments.get("adapter")
     ):
@@ -47,17 +69,22 @@ def select_adapter(call: Call | None, body: dict[str, Any]) -> AdapterRef | list
         return ref
     parameters = body.get("parameters")
     if isinstance(parameters, dict) and (ref := _named("adapter_id", parameters.get("adapter_id"))):
-        source = parameters.get("adapter_source")
-        if source is not None and source not in _SOURCES:
-            raise InvalidRequest(
-                f"adapter_source must be one of {', '.join(_SOURCES)}, not {safe_repr(source)}."
-            )
-        return AdapterRef(ref.name, source or "hub", source_is_explicit=source is not None)
+        return _with_source(ref, parameters)
     # A near miss must not be answered by the base model.
     for misplaced in ("adapter", "adapter_id", "adapter_name", "lora"):
         if body.get(misplaced):
             raise InvalidRequest(f'`{misplaced}` is not read. Name the adapter as "adapters": "NAME".')
+    for misspelt in ("merge_adapters", "merged_adapter"):
+        if body.get(misspelt):
+            raise InvalidRequest(f"`{misspelt}` is not read. The field is `{_MERGED}`.")
     return _named("model", body.get("model"))
+
+
+def _with_source(ref: AdapterRef, parameters: dict[str, Any]) -> AdapterRef:
+    source = parameters.get("adapter_source")
+    if source is not None and source not in _SOURCES:
+        raise InvalidRequest(f"adapter_source must be one of {', '.join(_SOURCES)}, not {safe_repr(source)}.")
+    return replace(ref, source=source or "hub", source_is_explicit=source is not None)
 
 
 def sticky_key(call: Call, body: dict[str, Any]) -> str:

@@ -80,7 +80,8 @@ class AdapterJudge:
         verdict: Verdict,
         scratch: Path,
     ) -> PreparedAdapter:
-        if change := judge_base(version, identity):
+        # A named merge is made again from its parts, which are judged under their own names.
+        if change := None if version.recipe else judge_base(version, identity):
             verdict.rows.append(("Warning", change.warning))
         if version.base is None:
             unknown = "A registry of format 1 does not say which base it is for, so this one is assumed."

@@ -21,6 +21,9 @@ Key = Annotated[str | None, Option(help="Its option.admin_key.", envvar="LORAHOS
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 _LOCAL = "http://127.0.0.1:8080"
 _SRC = "A folder or archive here, which is sent; or an s3:// location, a hub id or a path on the server."
+_MERGE = (
+    'Or a merge of other adapters: merge:{"ids": ["a", "b"], "weights": [1, 1], "merge_strategy": "cat"}.'
+)
 
 
 @app.command("list")
@@ -61,7 +64,7 @@ def versions(name: Name, url: Url = _LOCAL, key: Key = None, as_json: AsJson = F
 @app.command()
 def add(
     name: Name,
-    src: Annotated[str, Argument(help=_SRC)],
+    src: Annotated[str, Argument(help=f"{_SRC} {_MERGE}")],
     pin: Annotated[bool, Option(help="Keep it in a device slot.")] = False,
     preload: Annotated[bool, Option(help="Read it into memory now.")] = True,
     url: Url = _LOCAL,
@@ -74,7 +77,7 @@ def add(
 @app.command()
 def update(
     name: Name,
-    src: Annotated[str | None, Argument(help=f"{_SRC} Default: its source, read again.")] = None,
+    src: Annotated[str | None, Argument(help=f"{_SRC} {_MERGE} Default: its source, read again.")] = None,
     pin: Annotated[bool | None, Option("--pin/--unpin", help="Keep it in a device slot, or not.")] = None,
     traffic: Annotated[
         float | None,

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+from lorahost.adapters.merge_job import MergeJob
 from lorahost.adapters.prepared import Preparation
 from lorahost.adapters.sources.fetch import fetch_adapter
 from lorahost.checkpoint.base_identity import BaseIdentity
@@ -25,7 +26,8 @@ from lorahost.errors import safe_repr
 from lorahost.logs import configure_logging
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint, open_base
 from lorahost.preparer.identify_base import identify_base
-from lorahost.preparer.prepare import prepare_adapter, prepare_fetched
+from lorahost.preparer.merge.source_scaling import with_scaling
+from lorahost.preparer.prepare import prepare_fetched
 from lorahost.processes.fork_server import Ready
 from lorahost.processes.imports import gc_paused, hide_broken_packages
 from lorahost.processes.lifetime import die_with_parent
@@ -36,6 +38,7 @@ _USED_BY_EVERY_CHILD = (
     "preparer.convert.fit_to_base",
     "preparer.convert.tokenizer_files",
     "preparer.formats",
+    "preparer.merge.make",
     "storage.s3",
 )
 
@@ -72,9 +75,9 @@ class StartupResult:
 
 
 class PrepareJob(NamedTuple):
-    """One adapter for a child to prepare. The reply is a `Preparation`."""
+    """One adapter or merge for a child to prepare. The reply is a `Preparation`."""
 
-    src: str
+    src: str | MergeJob
     # What messages call the adapter.
     label: str
     scratch: Path
@@ -119,9 +122,22 @@ def _stage_and_prepare(config: PreparerConfig) -> tuple[BaseCheckpoint | None, d
         with gc_paused():
             base = open_base(config.settings, config.model, config.staged)
         return base, {
-            name: prepare_fetched(fetch.result(), base, max_size=size, label=labels[name])
-            for name, fetch in fetches.items()
+            name: _prepare_source(fetch.result(), base, size, labels[name]) for name, fetch in fetches.items()
         }
+
+
+def _prepare_source(folder: Path, base: BaseCheckpoint, max_size: int, label: str) -> Preparation:
+    return with_scaling(prepare_fetched(folder, base, max_size=max_size, label=label), folder)
+
+
+def run_job(job: PrepareJob, base: BaseCheckpoint, max_size: int) -> Preparation:
+    if isinstance(job.src, MergeJob):
+        # Deferred, because it imports torch.
+        from lorahost.preparer.merge.make import make_merge
+
+        return make_merge(job.src, base.layout, job.scratch, max_size=max_size)
+    folder = fetch_adapter(job.src, job.scratch, max_size=max_size, label=job.label)
+    return _prepare_source(folder, base, max_size, job.label)
 
 
 def _warm_up() -> None:
@@ -138,7 +154,4 @@ def _serve(base: BaseCheckpoint, settings: Settings, server: Connection) -> None
     # If memory runs out, the kernel is to end this process rather than the engine.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    job: PrepareJob = server.recv()
-    server.send(
-        prepare_adapter(job.src, base, job.scratch, max_size=settings.max_adapter_size, label=job.label)
-    )
+    server.send(run_job(server.recv(), base, settings.max_adapter_size))

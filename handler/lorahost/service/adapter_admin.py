@@ -1,34 +1,30 @@
 """Register, update, promote, roll back and unregister. A call that fails changes nothing."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from lorahost.adapters.records import UPLOAD, Record, Version, checked_name, split_version
-from lorahost.adapters.sources.discovery import allowed_source, base_names
+from lorahost.adapters.records import Record, Version, checked_name, split_version
+from lorahost.adapters.sources.discovery import base_names
 from lorahost.errors import (
     AdapterRefused,
-    BadRequest,
     Conflict,
-    NoRoom,
     NotFound,
     StorageUnavailable,
     safe_repr,
 )
 from lorahost.service.cache.loader import CacheLoader
 from lorahost.service.cache.tiers import TieredCache
+from lorahost.service.pin_limits import check_slot_left, pin_warnings
 from lorahost.service.resolvers.catalog import Catalog, Edited, LocalCatalog, Pins
 from lorahost.service.resolvers.pins import PinKeeper
 from lorahost.service.resolvers.resolver import Resolver
-from lorahost.service.tenant_uploads import check_disk_share, check_name_count, check_no_code
+from lorahost.service.tenant_uploads import check_disk_share, check_name_count
+from lorahost.service.version_reader import AdapterSource, VersionReader
 from lorahost.settings import Settings
 from lorahost.tenants.tenant import Tenant
-
-# A location, or an archive that was uploaded.
-AdapterSource = str | Path
 
 
 class Outcome(NamedTuple):
@@ -55,7 +51,7 @@ class AdapterAdmin:
         tiers: TieredCache,
     ) -> None:
         self._settings, self._catalog, self._local, self._resolver = settings, catalog, local, resolver
-        self._pins, self._loader, self._tiers = pins, loader, tiers
+        self._pins, self._tiers, self._reader = pins, tiers, VersionReader(settings, resolver, loader, tiers)
         # By name, so that loads and unloads take effect in the order in which they came.
         self._local_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -78,7 +74,10 @@ class AdapterAdmin:
 
         check_free(await (self._local if local else self._catalog).latest(checked_name(name)))
         _check_flags(preload=preload, pin=pin)
-        async with self._read(name, src, tenant, preload=preload, trusted=local) as (version, warnings):
+        async with self._reader.read(name, src, tenant, preload=preload, trusted=local) as (
+            version,
+            warnings,
+        ):
             if tenant:
                 await check_name_count(tenant, self._catalog)
 
@@ -103,7 +102,7 @@ class AdapterAdmin:
             # A replica's own adapters need no registry, so they go on working through its outages.
             with suppress(StorageUnavailable):
                 check_free(await self._catalog.find(name))
-            async with self._read(name, src, None, preload=True) as (version, warnings):
+            async with self._reader.read(name, src, None, preload=True) as (version, warnings):
 
                 def edit(existing: Record | None) -> Record:
                     check_free(existing)
@@ -161,7 +160,7 @@ class AdapterAdmin:
             record = await self._change(name, edit)
             about = record.current if traffic is None else record.candidate
             return Outcome(about, self._pin_warnings(record))
-        async with self._read(name, src, tenant, preload=planned.preload, trusted=trusted) as (
+        async with self._reader.read(name, src, tenant, preload=planned.preload, trusted=trusted) as (
             version,
             warnings,
         ):
@@ -202,7 +201,7 @@ class AdapterAdmin:
         return self._catalog is not self._local and self._local.knows(name)
 
     def check_source(self, src: str) -> str:
-        return allowed_source(src, self._settings.adapter_sources)
+        return self._reader.check_source(src)
 
     async def _switch(
         self, name: str, seen: Record, digest: str, action: str, tenant: Tenant | None = None
@@ -243,7 +242,7 @@ class AdapterAdmin:
                 records, size_of = self._local.records, self._tiers.disk.size_of
                 check_disk_share(tenant, name, record, records, size_of, self._settings.adapter_cache_size)
             if record.pin:
-                self._check_slot_left(name, record.current, self._catalog.pins if local else pins)
+                check_slot_left(self._settings, name, record.current, self._catalog.pins if local else pins)
             return record
 
         record = await catalog.change(name, checked, fresh=fresh)
@@ -262,7 +261,7 @@ class AdapterAdmin:
             if existing:
                 raise Conflict(f"{safe_repr(name)} was registered meanwhile. Look at it, and try again.")
             if pin:
-                self._check_slot_left(name, None, pins)
+                check_slot_left(self._settings, name, None, pins)
             return "pinned" if pin else None
 
         await self._catalog.change(name, edit)
@@ -271,50 +270,12 @@ class AdapterAdmin:
             Outcome(version.digest, self._pin_warnings(Record.of(version))) if version else Outcome(None, [])
         )
 
-    @asynccontextmanager
-    async def _read(
-        self, name: str, src: AdapterSource, tenant: Tenant | None, *, preload: bool, trusted: bool = False
-    ) -> AsyncIterator[tuple[Version, list[str]]]:
-        if src == UPLOAD:
-            raise BadRequest(
-                "This adapter was uploaded, so it has no source to read. Send its archive as the body."
-            )
-        location = self.check_source(src) if isinstance(src, str) and not trusted else str(src)
-        label = src if isinstance(src, str) else "The upload"
-        async with self._loader.from_source(location, label) as preparation:
-            version = self._loader.version_of(preparation, src if isinstance(src, str) else UPLOAD)
-            if tenant:
-                check_no_code(preparation.prepared)
-            # A tokenizer or a model.py shows its faults only as it is loaded.
-            if preload or preparation.prepared.files:
-                await self._resolver.preload(name, version)
-            yield version, preparation.warnings
-
     def _check_not_base(self, name: str) -> None:
         if name in base_names(self._settings):
             raise Conflict(f"{safe_repr(name)} is already the name of the base model.")
 
     def _pin_warnings(self, record: Record) -> list[str]:
-        pinned, slots = self._tiers.pinned_with_vocabulary(), self._settings.max_vocabulary_adapters
-        if record.current not in pinned or len(pinned) < slots:
-            return []
-        return [
-            "Other adapters with a whole embedding or head can still evict a pinned one, as one vocabulary "
-            f"slot stays free for them. Set option.max_vocabulary_adapters={len(pinned) + 1}."
-        ]
-
-    def _check_slot_left(self, name: str, digest: str | None, pins: Pins) -> None:
-        # Equal adapters share a slot. One in the store may change, so it is counted by its name.
-        before, after = (
-            len({(own, own or key) for key, own in each.items()}) for each in (pins, {**pins, name: digest})
-        )
-        # A replica with more slots may have taken more pins. A change that adds none is not to blame.
-        if after > before and after >= self._settings.max_loras:
-            raise NoRoom(
-                f"No slot is left to pin {safe_repr(name)}: one of "
-                f"option.max_loras={self._settings.max_loras} stays free for other adapters. Unpin one, or "
-                "raise that option."
-            )
+        return pin_warnings(self._settings, self._tiers, record.current)
 
 
 def _updated(

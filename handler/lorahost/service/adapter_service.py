@@ -16,6 +16,7 @@ from lorahost.errors import safe_repr
 from lorahost.service.adapter_admin import AdapterAdmin
 from lorahost.service.admission.admission import Admission
 from lorahost.service.cache.loader import CacheLoader, Prepare
+from lorahost.service.cache.merges import Merges
 from lorahost.service.cache.slot_tracker import SlotTracker
 from lorahost.service.cache.tiers import TieredCache
 from lorahost.service.components import Components
@@ -61,7 +62,8 @@ class AdapterService:
             shared = SharedCatalog(Registry.open(location), interval, admission, tiers, loader, metrics)
             self.catalog = LayeredCatalog(local, shared, tiers, loader, metrics)
         self.on_demand = OnDemandAdapters(interval, admission, tiers, loader, metrics)
-        self.resolver = Resolver(settings, self.catalog, self.on_demand, tiers, loader)
+        self.merges = Merges(settings, limits.reserved.rank, tiers, loader)
+        self.resolver = Resolver(settings, self.catalog, self.on_demand, tiers, loader, self.merges)
         self._pins = PinKeeper(settings, self.catalog, self.resolver, tiers)
         self.admin = AdapterAdmin(settings, self.catalog, local, self.resolver, self._pins, loader, tiers)
         self.components = Components(settings.components_dir, self.catalog, local, self.admin)

@@ -64,7 +64,7 @@ class Residency:
             return any(one and one.version and one.version.digest == digest for one in seen)
         if spelling != name:
             versions = [one for one in record.versions if one.digest.startswith(_prefix(spelling))]
-        elif record.current == digest and not record.candidate:
+        elif record.current == digest and not (record.candidate or record.version(digest).recipe):
             return True
         else:
             shares = {record.current: 100 - record.traffic, record.candidate: record.traffic}

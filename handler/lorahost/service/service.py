@@ -4,9 +4,10 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lorahost.adapter_features import Feature
+from lorahost.adapters.recipe import Recipe
 from lorahost.adapters.records import readings
 from lorahost.adapters.sources.discovery import base_names
 from lorahost.current_tenant import current_tenant
@@ -26,6 +27,7 @@ from lorahost.service.admission.slots import SlotNeed
 from lorahost.service.admission.ticket import Ticket
 from lorahost.service.cache.tiers import LoadedAdapter
 from lorahost.service.formatters import Formatters
+from lorahost.service.merge_names import MERGE, merge_name, share_name
 from lorahost.service.metrics import BASE, Finished, Metrics
 from lorahost.service.resolvers.resolver import AdapterRef, Resolved
 from lorahost.service.scrape.page import MetricsPage
@@ -101,7 +103,7 @@ class Service:
 
     def tenant_of(self, keyed: Tenant | None, adapter: str | None) -> Tenant:
         """Whose share and bill a call is on: its key's tenant, or without a file of tenants its adapter."""
-        return keyed or (_OPERATOR if self.tenants else Tenant(adapter or BASE))
+        return keyed or (_OPERATOR if self.tenants else Tenant(share_name(adapter or BASE)))
 
     @asynccontextmanager
     async def lease(
@@ -128,20 +130,27 @@ class Service:
         use = uses.setdefault(ref.name[:512] if ref else None, AdapterUse(counted_as))
         self._check_access(ticket.tenant, ref)
         self.admission.enter(ticket, tenant)
+        # Routers know adapters by name, and no request can name a recipe.
+        is_recipe = bool(ref and ref.recipe)
+        routed_as = ref.name if ref and not is_recipe else ""
         async with AsyncExitStack() as holds:
             holds.push_async_callback(gate.close)
             if ref:
-                holds.enter_context(self.admission.adapter_call(counted_as or ""))
-                with self.admission.waiting_for_adapter(ref.name):
+                holds.enter_context(self.admission.adapter_call(share_name(counted_as or "")))
+                with self.admission.waiting_for_adapter(routed_as):
+                    await self._take_merge_turn(gate, ref.recipe)
                     resolved = await self._resolve(ref, sticky_key, ticket.tenant)
-                use.adapter, use.version = resolved.name, resolved.digest
+                    await self._take_merge_turn(gate, resolved.named_recipe)
+                use.adapter, use.version = counted_as if ref.recipe else resolved.name, resolved.digest
             try:
                 lease = Lease(session, self._formatters, gate)
                 if ref and resolved:
                     in_host = self.adapters.tiers.in_host(resolved.digest, resolved.refetch)
-                    with self.admission.waiting_for_adapter(ref.name):
+                    with self.admission.waiting_for_adapter(routed_as):
                         loaded = await gate.adapter_holds.enter_async_context(in_host)
-                    loaded.note_name(resolved.name, ref.name if resolved.name in readings(ref.name) else None)
+                    if not is_recipe:
+                        spelling = ref.name if resolved.name in readings(ref.name) else None
+                        loaded.note_name(resolved.name, spelling)
                     features = loaded.handle.prepared.summary.features
                     gate.need = SlotNeed(resolved.digest, Feature.VOCABULARY in features)
                     session = self.engine.session(ref.name, loaded.handle, tenant.name, gate)
@@ -154,7 +163,7 @@ class Service:
                 use.tokens += tokens
                 first_token = gate.first_token_at and gate.first_token_at - started
                 finished = Finished(seconds, first_token, tokens.prompt, tokens.generated, ok)
-                self.metrics.finished(use.adapter, finished)
+                self.metrics.finished(MERGE if is_recipe else use.adapter, finished)
                 if resolved and resolved.is_in_rollout:
                     self.metrics.finished_in_rollout(resolved.name, resolved.role, finished)
 
@@ -179,7 +188,14 @@ class Service:
             return last.listing is not None
 
     def _canonical_name(self, ref: AdapterRef, tenant: Tenant | None) -> str:
+        if ref.recipe:
+            parts = (replace(ref, name=name, recipe=None) for name in ref.recipe.ids)
+            return merge_name(self._canonical_name(part, tenant) for part in parts)
         return self.adapters.resolver.canonical_name(AdapterRef(ref.name) if tenant else ref)
+
+    async def _take_merge_turn(self, gate: CallGate, recipe: Recipe | None) -> None:
+        if recipe:
+            await gate.adapter_holds.enter_async_context(self.adapters.merges.turn(recipe))
 
     async def _resolve(self, ref: AdapterRef, sticky_key: str, tenant: Tenant | None) -> Resolved:
         if ref.as_component and (tenant is None or tenant.owns(ref.name)):
@@ -187,15 +203,23 @@ class Service:
         if tenant is None:
             return await self.adapters.resolver.resolve(ref, sticky_key)
         # A tenant's name for an adapter is never taken for a path or a bucket.
-        return await self.adapters.resolver.resolve(AdapterRef(ref.name), sticky_key, tenant.owns)
+        own = AdapterRef(ref.name, recipe=ref.recipe)
+        return await self.adapters.resolver.resolve(own, sticky_key, tenant.owns)
 
     def _check_access(self, tenant: Tenant | None, ref: AdapterRef | None) -> None:
         if ref and not self._adapters:
             raise InvalidRequest(
                 f"{safe_repr(ref.name)} is not this server's model, and adapters are off. {_TURN_ON}"
             )
+        if ref and ref.recipe:
+            if ref.beside not in self.base_names:
+                raise InvalidRequest(
+                    f"The request names both `merged_adapters` and the adapter {safe_repr(ref.beside)}. "
+                    f"Remove one. Beside a merge, `model` is {self.settings.served_model_name!r}."
+                )
+            self.adapters.resolver.merges.check(ref.recipe, tenant.owns if tenant else lambda _: True)
         # Before any look-up, so that neither the answer nor its time says whether the adapter exists.
-        if tenant and ref and not any(map(tenant.owns, readings(ref.name))):
+        elif tenant and ref and not any(map(tenant.owns, readings(ref.name))):
             raise UnknownAdapter(ref.name)
         if tenant and not ref and not tenant.base:
             raise Forbidden("This key may not call the base model. Name one of your adapters.")

@@ -25,6 +25,7 @@ from lorahost.tasks import Task
 
 FAST_LOADER = "sagemaker_fast_model_loader"
 LARGEST_RANK = 512
+MOST_MERGE_PARTS = 64
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 
@@ -130,6 +131,8 @@ class Settings(BaseModel):
     adapter_sources: Annotated[tuple[str, ...] | None, Listed] = None
     adapter_cache_size: Size = ByteSize(20 * 2**30)
     max_adapter_size: Size = ByteSize(8 * 2**30)
+    max_merge_parts: Annotated[int, Field(ge=0, le=MOST_MERGE_PARTS)] = 8
+    merge_cache_size: Size | None = None
     trust_adapter_code: bool = False
     components_dir: Path = Path("/opt/ml/models")
 
@@ -195,6 +198,10 @@ class Settings(BaseModel):
     @property
     def host_slots(self) -> int:
         return self.max_cpu_loras or 4 * self.max_loras
+
+    @property
+    def merge_cache_bytes(self) -> int:
+        return self.merge_cache_size or self.adapter_cache_size // 10
 
     @field_validator("adapter_features", mode="before")
     @classmethod

@@ -6,6 +6,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from lorahost.adapters.merge_job import MergeJob
 from lorahost.adapters.prepared import Preparation
 from lorahost.errors import AdapterRefused
 from lorahost.preparer.process import PrepareJob, PreparerConfig, StartupResult, set_up_preparer
@@ -25,7 +26,7 @@ class PreparerClient:
         """Blocks until the model is staged and the start-up adapters are prepared."""
         return self._fork_server.wait_until_ready()
 
-    async def prepare(self, src: str, label: str, scratch: Path) -> Preparation:
+    async def prepare(self, src: str | MergeJob, label: str, scratch: Path) -> Preparation:
         with await asyncio.to_thread(self._fork_server.new_child) as child:
             try:
                 child.send(PrepareJob(src, label, scratch))

@@ -31,10 +31,9 @@ _NOT_IMPLEMENTED = {
     "typical_p": 1,
     "watermark": False,
     "num_beams": 1,
-    "merged_adapters": None,
     "api_token": None,
 }
-_SELECT_THE_ADAPTER = ("adapter_id", "adapter_source")
+_SELECT_THE_ADAPTER = ("adapter_id", "adapter_source", "merged_adapters")
 _TURN_SAMPLING_ON = ("temperature", "top_p", "top_k", "min_p")
 _PASSED_ON = {
     *_TURN_SAMPLING_ON,

@@ -27,7 +27,7 @@ from lorahost.service.counting import counted
 from lorahost.settings import Settings
 from lorahost.tenants.tenant import Tenant
 
-STORE_LOOKUPS, REGISTRY_LOOKUPS, REGISTRY_CHANGES, _PREPARATIONS = 16, 16, 8, 4
+STORE_LOOKUPS, REGISTRY_LOOKUPS, REGISTRY_CHANGES, PREPARATIONS = 16, 16, 8, 4
 _BODIES_OF_LINES = 4
 
 
@@ -47,7 +47,7 @@ class Admission:
     def __init__(self, settings: Settings, engine: Engine) -> None:
         self.inference_calls, self.admin_calls = InferenceCalls(settings), AdminCalls(settings)
         self.queue, self.quotas = Queue(settings.job_queue_size), TokenQuotas()
-        self.lookups, self.preparations = FairSemaphore(STORE_LOOKUPS), FairSemaphore(_PREPARATIONS)
+        self.lookups, self.preparations = FairSemaphore(STORE_LOOKUPS), FairSemaphore(PREPARATIONS)
         self.registry_lookups = FairSemaphore(REGISTRY_LOOKUPS)
         self.registry_changes = FairSemaphore(REGISTRY_CHANGES)
         # Fewer than the event loop has threads, so that downloads never take them all.

@@ -11,8 +11,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from lorahost.adapters.limits import AdapterLimits
+from lorahost.adapters.merge_job import MergeJob
 from lorahost.adapters.prepared import Preparation, PreparedAdapter
 from lorahost.adapters.records import Version
+from lorahost.adapters.scaling import ScaledPreparation
 from lorahost.adapters.sources.discovery import AdapterListing, find_at
 from lorahost.checkpoint.base_identity import BaseIdentity
 from lorahost.errors import (
@@ -31,8 +33,8 @@ from lorahost.storage.locations import normalise
 
 log = logging.getLogger(__name__)
 
-# Prepares an adapter in another process, given its source, its label and a scratch folder.
-Prepare = Callable[[str, str, Path], Awaitable[Preparation]]
+# Prepares an adapter in another process, given its source or parts, its label and a scratch folder.
+Prepare = Callable[[str | MergeJob, str, Path], Awaitable[Preparation]]
 _REMEMBERED_FAILURES = 10_000
 
 
@@ -64,7 +66,7 @@ class CacheLoader:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     @asynccontextmanager
-    async def from_source(self, src: str, label: str) -> AsyncIterator[Preparation]:
+    async def from_source(self, src: str | MergeJob, label: str) -> AsyncIterator[Preparation]:
         """Prepares an adapter into the disk cache. After the block it stays only if a name claims it."""
         async with self.scratch() as folder:
             with self._metrics.load_seconds.labels("disk").time():
@@ -84,6 +86,7 @@ class CacheLoader:
             base=self.base,
             depends_on=preparation.depends_on,
             source_hash=preparation.source_hash,
+            scaling=preparation.scaling if isinstance(preparation, ScaledPreparation) else None,
         )
 
     async def again_from_source(self, src: str, label: str, digest: str) -> None:

@@ -71,6 +71,8 @@ class TieredCache:
         self._users: Counter[str] = Counter()
         self._pinned: Sequence[str] = ()
         self._fetching: SingleFlight[None] = SingleFlight()
+        # Is given the digests that want host memory, and says which to evict before the least recently used.
+        self.first_to_leave_host: Callable[[Sequence[str]], Collection[str]] = lambda _digests: ()
 
     def add(self, prepared: PreparedAdapter) -> None:
         """Moves a prepared file into the disk cache. Call it inside `using(digest)`, or it may be evicted."""
@@ -147,7 +149,7 @@ class TieredCache:
                 await self.on_disk(digest, refetch)
             async with self._host_gate.hold(digest):
                 if digest not in self._host:
-                    self._make_room_in_host()
+                    self._make_room_in_host(digest)
                     self._host[digest] = spawn_background(self._load(digest, refetch))
                 self._host.move_to_end(digest)
                 yield await asyncio.shield(self._host[digest])
@@ -186,11 +188,14 @@ class TieredCache:
                 self.disk.remove(digest)
         raise StorageUnavailable("The server's disk keeps damaging this adapter. Replace the instance.")
 
-    def _make_room_in_host(self) -> None:
+    def _make_room_in_host(self, incoming: str) -> None:
+        if (excess := len(self._host) + 1 - self._host_slots) <= 0:
+            return
         idle = [
             digest for digest in self._host if digest not in self._host_gate and digest not in self._pinned
         ]
-        for digest in idle[: max(0, len(self._host) + 1 - self._host_slots)]:
+        first = self.first_to_leave_host([*self._host, incoming])
+        for digest in sorted(idle, key=lambda one: one not in first)[:excess]:
             self._drop_from_host(digest)
 
     def _drop_if_unclaimed(self, digest: str) -> None:

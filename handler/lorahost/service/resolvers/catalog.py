@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
+from lorahost.adapters.recipe import recipe_json
 from lorahost.adapters.records import UPLOAD, Record, Version
 from lorahost.errors import StorageError, safe_repr
 from lorahost.service.cache.disk import EvictionCost
@@ -154,4 +155,9 @@ def unstored_claims(record: Record) -> list[Claim]:
             return EvictionCost.STORED
         return EvictionCost.PROHIBITIVE if version.src == UPLOAD else EvictionCost.REFETCHABLE
 
-    return [Claim(version.digest, cost(version)) for version in record.versions]
+    return [Claim(version.digest, cost(version)) for version in claimed_versions(record)]
+
+
+def claimed_versions(record: Record) -> list[Version]:
+    """The versions that a name keeps in the cache. Merges have a limit of their own, named or not."""
+    return [version for version in record.versions if not recipe_json(version.src)]

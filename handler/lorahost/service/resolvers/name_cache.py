@@ -14,7 +14,7 @@ Entry = TypeVar("Entry")
 class NameCache(Generic[Entry]):
     """Entries by key, each with claims that keep its versions in the adapter cache. The least used go first.
 
-    Those without claims are counted apart, so that calls to unknown names evict no adapter.
+    Misses are counted apart, so that calls to unknown names evict no adapter.
     """
 
     def __init__(self, tiers: TieredCache, on_dropped: Callable[[Entry], None]) -> None:
@@ -36,14 +36,15 @@ class NameCache(Generic[Entry]):
     def entries(self) -> list[Entry]:
         return [entry for entry, _ in self._adapters.values()] + list(self._misses.values())
 
-    def put(self, key: str, entry: Entry, claims: Sequence[Claim]) -> None:
+    def put(self, key: str, entry: Entry, claims: Sequence[Claim] | None) -> None:
+        """`claims` is None for a miss."""
         # New claims come before old ones go, as both may be for one digest.
-        for claim in claims:
+        for claim in claims or ():
             self._tiers.claim(claim)
         self._misses.pop(key, None)
         if before := self._adapters.pop(key, None):
-            self._release(*before, is_dropped=not claims)
-        if claims:
+            self._release(*before, is_dropped=claims is None)
+        if claims is not None:
             self._adapters[key] = entry, claims
         else:
             self._misses[key] = entry

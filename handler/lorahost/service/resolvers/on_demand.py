@@ -174,7 +174,8 @@ class OnDemandAdapters:
     def _remember(self, watched: Watched, loaded: Loaded) -> Loaded:
         # A last good version cannot be fetched again, so it is evicted after all that can.
         cost = EvictionCost.REFETCHABLE if loaded.failure else EvictionCost.STORED
-        self._loaded.put(watched.key, loaded, [Claim(loaded.version.digest, cost)] if loaded.version else [])
+        claims = [Claim(loaded.version.digest, cost)] if loaded.version else None
+        self._loaded.put(watched.key, loaded, claims)
         return loaded
 
 

@@ -8,9 +8,16 @@ from functools import lru_cache, partial
 from typing import Literal
 
 from lorahost.adapters.base_change import check_same_source, judge_base
+from lorahost.adapters.recipe import Recipe
 from lorahost.adapters.records import UPLOAD, Record, Role, Version, is_name, split_version
-from lorahost.adapters.sources.discovery import allowed_source, find_at, find_in_store, names_in_store
+from lorahost.adapters.sources.discovery import (
+    allowed_source,
+    find_at,
+    find_in_store,
+    names_in_store,
+)
 from lorahost.errors import (
+    AdapterRefused,
     Forbidden,
     InvalidRequest,
     StorageError,
@@ -21,8 +28,10 @@ from lorahost.errors import (
 )
 from lorahost.service.background_tasks import SingleFlight
 from lorahost.service.cache.loader import CacheLoader
+from lorahost.service.cache.merges import Merges, PartVersion
 from lorahost.service.cache.tiers import Refetch, TieredCache
 from lorahost.service.resolvers.catalog import Catalog
+from lorahost.service.resolvers.merge_resolver import MergeResolver
 from lorahost.service.resolvers.on_demand import Loaded, OnDemandAdapters, Watched
 from lorahost.settings import Settings
 from lorahost.storage.locations import normalise
@@ -43,6 +52,10 @@ class AdapterRef:
     source_is_explicit: bool = False
     # Whether it is named as SageMaker names an adapter component.
     as_component: bool = field(default=False, compare=False)
+    # A merge without a name. `name` then only describes it, and `source` is that of its parts.
+    recipe: Recipe | None = None
+    # What the request names beside a merge, which can only be the base.
+    beside: str = ""
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,8 @@ class Resolved:
     refetch: Refetch
     role: Role
     is_in_rollout: bool
+    # If the name is a merge's.
+    named_recipe: Recipe | None = None
 
 
 class Resolver:
@@ -79,25 +94,28 @@ class Resolver:
         on_demand: OnDemandAdapters,
         tiers: TieredCache,
         loader: CacheLoader,
+        merges: Merges,
     ) -> None:
         self._settings, self._catalog, self._on_demand = settings, catalog, on_demand
-        self._tiers, self._base = tiers, loader.base
+        self._tiers, self._base, self.merges = tiers, loader.base, MergeResolver(settings, merges)
         self._listing: SingleFlight[list[str]] = SingleFlight()
         self._store_names: tuple[float, list[str]] | None = None
         self._warn_once = lru_cache(10_000)(partial(log.warning, "Adapter %s, version %s: %s"))
 
     async def resolve(self, ref: AdapterRef, sticky_key: str, may_use: MayUse = lambda _: True) -> Resolved:
-        adapter = await self.find(ref.name, may_use)
-        if adapter is None and is_name(ref.name) and (location := self._location(ref)):
-            # No name holds a NUL, so this key is never that of a name in the store.
-            watched = Watched(f"\0{location}", location, partial(find_at, location))
-            adapter = self._adapter("source", await self._on_demand.load(watched))
-        if adapter and adapter.loaded:
-            adapter.loaded.version_or_raise()
-        if adapter is None or adapter.record is None:
-            raise UnknownAdapter(ref.name)
-        version = adapter.asked or adapter.record.choose(adapter.name, sticky_key)
-        return await self._resolved(adapter, adapter.record, version)
+        if ref.recipe:
+            digest, refetch = await self.merge(ref.recipe, sticky_key, may_use, ref)
+            return Resolved(ref.name, digest, refetch, "current", is_in_rollout=False)
+        return await self._resolved(*await self._choose(ref, sticky_key, may_use), sticky_key, may_use)
+
+    async def merge(
+        self, recipe: Recipe, sticky_key: str | None, may_use: MayUse, like: AdapterRef | None = None
+    ) -> tuple[str, Refetch]:
+        """What a recipe gives now. Without a key, the parts are at their current versions.
+
+        The parts may be locations of the source that `like` has.
+        """
+        return await self.merges.resolve(recipe, may_use, partial(self._part, sticky_key, may_use, like))
 
     async def current(self, name: str) -> Resolved | None:
         adapter = await self._registered(name) or await self.in_store(name)
@@ -159,7 +177,7 @@ class Resolver:
 
     async def preload(self, name: str, version: Version) -> None:
         """Reads a version of a registered name into host memory, or raises why it cannot be served."""
-        digest, refetch = await self._for_this_base(name, version)
+        digest, refetch = await self._served(name, version)
         async with self._tiers.in_host(digest, refetch) as loaded:
             # So that routers hear of it before its first call.
             loaded.note_name(name)
@@ -172,9 +190,27 @@ class Resolver:
         return versioned[0] if versioned and not is_whole_name else name
 
     def served_digest(self, name: str, version: Version) -> str:
-        """The digest that stands in for a version which was prepared again, or else its own."""
+        """The digest that stands in for a version which was prepared or merged again, or else its own."""
+        if recipe := version.recipe:
+            return self.merges.last_digest(recipe) or version.digest
         again = self._on_demand.peek(_key_for_this_base(name, version))
         return again.version.digest if again and again.version else version.digest
+
+    async def _choose(
+        self, ref: AdapterRef, sticky_key: str | None, may_use: MayUse
+    ) -> tuple[Adapter, Record, Version]:
+        adapter = await self.find(ref.name, may_use)
+        if adapter is None and is_name(ref.name) and (location := self._location(ref)):
+            # No name holds a NUL, so this key is never that of a name in the store.
+            watched = Watched(f"\0{location}", location, partial(find_at, location))
+            adapter = self._adapter("source", await self._on_demand.load(watched))
+        if adapter and adapter.loaded:
+            adapter.loaded.version_or_raise()
+        if adapter is None or (record := adapter.record) is None:
+            raise UnknownAdapter(ref.name)
+        if sticky_key is None:
+            return adapter, record, adapter.asked or record.version(record.current)
+        return adapter, record, adapter.asked or record.choose(adapter.name, sticky_key)
 
     async def _registered(self, name: str) -> Adapter | None:
         record = await self._catalog.find(name) if is_name(name) else None
@@ -186,13 +222,41 @@ class Resolver:
         record = Record.of(loaded.version) if loaded.version else None
         return Adapter(loaded.name, origin, record, loaded)
 
-    async def _resolved(self, adapter: Adapter, record: Record, version: Version) -> Resolved:
+    async def _resolved(
+        self,
+        adapter: Adapter,
+        record: Record,
+        version: Version,
+        sticky_key: str | None = None,
+        may_use: MayUse = lambda _: True,
+    ) -> Resolved:
         refetch: Refetch
         if adapter.loaded:
             digest, refetch = version.digest, partial(self._on_demand.refetch, adapter.name, version)
         else:
-            digest, refetch = await self._for_this_base(adapter.name, version)
-        return Resolved(adapter.name, digest, refetch, record.role(version.digest), bool(record.candidate))
+            digest, refetch = await self._served(adapter.name, version, sticky_key, may_use)
+        role = record.role(version.digest)
+        return Resolved(adapter.name, digest, refetch, role, bool(record.candidate), version.recipe)
+
+    async def _served(
+        self, name: str, version: Version, sticky_key: str | None = None, may_use: MayUse = lambda _: True
+    ) -> tuple[str, Refetch]:
+        """What answers for a registered version. A named merge follows its parts."""
+        if (recipe := version.recipe) is None:
+            return await self._for_this_base(name, version)
+        find_part = partial(self._part, sticky_key, may_use, None)
+        return await self.merges.resolve_named(name, recipe, may_use, find_part)
+
+    async def _part(
+        self, sticky_key: str | None, may_use: MayUse, like: AdapterRef | None, name: str
+    ) -> PartVersion:
+        ref = AdapterRef(name, like.source, like.source_is_explicit) if like else AdapterRef(name)
+        adapter, record, version = await self._choose(ref, sticky_key, may_use)
+        # So there are no cycles, and option.max_merge_parts bounds the work.
+        if version.recipe:
+            raise AdapterRefused(f"{safe_repr(name)} is a merge itself. Name its parts in its place.")
+        resolved = await self._resolved(adapter, record, version)
+        return PartVersion(resolved.digest, resolved.refetch, version.scaling)
 
     async def _for_this_base(self, name: str, version: Version) -> tuple[str, Refetch]:
         """A registered version as this replica serves it. The registry keeps it as it is, for the others."""

@@ -22,7 +22,15 @@ from lorahost.service.cache.disk import EvictionCost
 from lorahost.service.cache.loader import CacheLoader
 from lorahost.service.cache.tiers import Claim, TieredCache
 from lorahost.service.metrics import Metrics
-from lorahost.service.resolvers.catalog import Catalog, Edit, Edited, Page, Pins, unstored_claims
+from lorahost.service.resolvers.catalog import (
+    Catalog,
+    Edit,
+    Edited,
+    Page,
+    Pins,
+    claimed_versions,
+    unstored_claims,
+)
 from lorahost.service.resolvers.name_cache import NameCache
 from lorahost.service.resolvers.name_order import NameOrder
 from lorahost.tenants.tenant import Tenant
@@ -193,7 +201,9 @@ class SharedCatalog(Catalog):
         """Keeps the record unless a newer one is known, and returns the newer of the two."""
         if (seen := self._seen.peek(name)) and seen.number > snapshot.number:
             return seen.record
-        claims = [Claim(digest, EvictionCost.STORED) for digest in record.digests] if record else []
+        claims = (
+            [Claim(one.digest, EvictionCost.STORED) for one in claimed_versions(record)] if record else None
+        )
         self._seen.put(name, _Seen(name, record, snapshot.number, snapshot.last_change), claims)
         if record is not self._at_start.get(name):
             for claim in self._start_up_claims.pop(name, ()):

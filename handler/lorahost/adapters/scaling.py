@@ -1,0 +1,21 @@
+"""An adapter's scaling, which the prepared form has multiplied into b.
+
+LoRAX's strategies merge the matrices as they were saved, so they have to divide by it again. It is kept
+beside the prepared file, because in it every digest would change.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lorahost.adapters.prepared import Preparation
+
+# A number, or why the saved matrices cannot be had back: its layers have several scalings, its pairs were
+# converted to fit the base, or pairs with a half of zeros were left out. None where it was not recorded.
+Scaling = float | Literal["several", "converted", "zero_pairs"] | None
+
+
+@dataclass(frozen=True)
+class ScaledPreparation(Preparation):
+    """An adapter that was prepared from a source, with its scaling."""
+
+    scaling: Scaling = None

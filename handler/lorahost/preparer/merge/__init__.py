@@ -1,0 +1,1 @@
+"""Merges prepared adapters into one more prepared adapter."""
