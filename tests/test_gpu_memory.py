@@ -9,7 +9,7 @@ from lorahost.adapters.gpu_memory import GpuMemory
 from lorahost.adapters.reservation import reserve
 from lorahost.checkpoint.layout import build_empty_model, read_layout
 from lorahost.checkpoint.model_files import open_model
-from lorahost.commands.check_instance import what_will_not_fit
+from lorahost.commands.check_instance import memory_rows, what_will_not_fit
 from lorahost.deploy.instances import gpus_of
 from lorahost.settings import load_settings
 from tests.support.commands import lorahost, shard
@@ -130,6 +130,19 @@ def test_every_engine_needs_its_gpus_and_every_node_its_share(folders):
     assert "set up for 16 GPUs" in refusal(tensor_parallel_degree=4, data_parallel_size=4)
     two_nodes = {"nnodes": "2", "master_addr": "first"}
     assert refusal(tensor_parallel_degree=4, pipeline_parallel_degree=4, **two_nodes) is None
+
+
+def test_an_encoder_has_no_kv_cache_and_no_head(tmp_path):
+    # One request would take 137 GiB of it.
+    config = transformers.BertConfig(architectures=["BertModel"], max_position_embeddings=4_000_000)
+    config.save_pretrained(tmp_path)
+    save_file({"weight": torch.zeros(1, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
+    settings, layout = load_settings(tmp_path).settings, read_layout(tmp_path, pools=True)
+    memory = GpuMemory(settings, open_model(settings), layout, gpus_of("ml.g6.2xlarge"))
+    reserved = reserve(settings, layout, [])
+    assert what_will_not_fit(memory, reserved) is None
+    assert dict(memory_rows(memory, reserved))["KV cache"].startswith("none")
+    assert memory.slots(reserved)["embedding"] == settings.max_loras * 64 * (30522 + 768) * 2
 
 
 def test_the_command_prints_the_sizes_and_judges_adapters_by_them(tiny, tmp_path):

@@ -271,17 +271,18 @@ def _check_against_peft(
     configured: "Settings", sources: list[str] | None, prompts: list[str] | None, base: str | None
 ) -> None:
     from lorahost.commands.against_peft import compare
+    from lorahost.commands.against_peft.comparison import TOLERANCES
 
     texts, dtype = prompts or compare.DEFAULT_PROMPTS, None
     if sources:
         comparisons = compare.compare_adapters(configured, sources, texts, base)
     else:
         comparisons, dtype = compare.compare_random(configured, texts, base)
-    for subject, difference, effect in comparisons:
+    for subject, difference, effect, measure in comparisons:
         scale = "" if effect is None else f" (its effect: {effect:.2g})"
-        typer.echo(f"{subject}: largest log-prob difference from PEFT {difference:.2g}{scale}")
+        typer.echo(f"{subject}: largest {measure} difference from PEFT {difference:.2g}{scale}")
     if dtype:
-        tolerance = compare.TOLERANCES[dtype]
+        tolerance = TOLERANCES[dtype]
         wrong = ", ".join(one.subject for one in comparisons if not one.difference <= tolerance)
         verdict = f"WRONG: {wrong} beyond" if wrong else "OK: all within"
         typer.echo(f"{verdict} {tolerance:g}, the tolerance for {dtype}.")

@@ -47,6 +47,20 @@ def adapter(plain, tmp_path):
     return shutil.copytree(plain, tmp_path / "adapter")
 
 
+def with_modules(folder):
+    """Adds the files of sentence-transformers 3 for CLS pooling and a Dense layer."""
+    dense = {"linear.weight": torch.eye(4, zoo.HIDDEN) * 2, "linear.bias": torch.ones(4)}
+    files = {
+        "modules.json": zoo.modules_json("Pooling", "Dense", "Normalize"),
+        "1_Pooling/config.json": {"word_embedding_dimension": zoo.HIDDEN, "pooling_mode_cls_token": True},
+        "2_Dense/config.json": {"in_features": zoo.HIDDEN, "out_features": 4},
+        "2_Dense/model.safetensors": save(dense),
+        "sentence_bert_config.json": {"max_seq_length": 12, "do_lower_case": False},
+    }
+    zoo.write_files(folder, files)
+    return folder
+
+
 class Bases:
     """The bases that embed or classify, each made and opened once. Never change one."""
 
@@ -59,6 +73,7 @@ class Bases:
         zoo.tune(zoo.classifier_on(self.folder("bert"), num_labels=3), config, self.classifier)
         config = peft.LoraConfig(task_type="FEATURE_EXTRACTION", r=2)
         zoo.tune(transformers.AutoModel.from_pretrained(self.folder("bert")), config, self.embedder)
+        self.with_modules = with_modules(shutil.copytree(self.embedder, root / "with_modules"))
 
 
 @pytest.fixture(scope="session")
@@ -74,15 +89,4 @@ def classifier(bases, tmp_path):
 
 @pytest.fixture
 def embedder(bases, tmp_path):
-    """An adapter for `bert`, with the files of sentence-transformers 3 for CLS pooling and a Dense layer."""
-    folder = shutil.copytree(bases.embedder, tmp_path / "embedder")
-    dense = {"linear.weight": torch.eye(4, zoo.HIDDEN) * 2, "linear.bias": torch.ones(4)}
-    files = {
-        "modules.json": zoo.modules_json("Pooling", "Dense", "Normalize"),
-        "1_Pooling/config.json": {"word_embedding_dimension": zoo.HIDDEN, "pooling_mode_cls_token": True},
-        "2_Dense/config.json": {"in_features": zoo.HIDDEN, "out_features": 4},
-        "2_Dense/model.safetensors": save(dense),
-        "sentence_bert_config.json": {"max_seq_length": 12, "do_lower_case": False},
-    }
-    zoo.write_files(folder, files)
-    return folder
+    return shutil.copytree(bases.with_modules, tmp_path / "embedder")

@@ -160,8 +160,8 @@ def test_labels_come_from_the_files_beside_it(files, bases, classifier, prepare)
     ("files", "message"),
     [
         ({"labels.txt": "a\nb\n"}, "labels.txt names 2 labels, and the head has 3"),
-        ({"labels.txt": "a\n\nc\n"}, "at least 1 character"),
-        ({"labels.json": ["a", "b", "c" * 257]}, "at most 256"),
+        ({"labels.txt": "a\n\nc\n"}, "Label 1 in labels.txt is ''"),
+        ({"labels.json": ["a", "b", "c" * 257]}, "1 to 256 characters"),
         ({"labels.json": ["a", "b", "\ud800"]}, "labels.json"),
         ({"labels.json": ["a", "b", "c"], "config.json": {"id2label": BY_ID}}, "name different labels"),
         ({"id2label.json": {"1": "a", "2": "b", "3": "c"}}, "must be 0 to 2, and one is '3'"),

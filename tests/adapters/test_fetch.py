@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from lorahost.adapters.sources import fetch
+from lorahost.adapters.sources.discovery import find_at, find_in_store
 from lorahost.adapters.sources.fetch import fetch_adapter
 from lorahost.errors import AdapterRefused, MissingFile, StorageError
 from lorahost.storage import hub, open_storage, s3
@@ -68,7 +69,7 @@ def fetched(tmp_path):
     def run(src, max_size=2**20, label=None):
         (tmp_path / "scratch").mkdir(exist_ok=True)
         folder = fetch_adapter(src, tmp_path / "scratch", max_size=max_size, label=label)
-        return {path.name: path.read_bytes() for path in folder.iterdir()}
+        return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
 
     return run
 
@@ -80,6 +81,40 @@ def test_only_the_outermost_adapter_is_copied(top, publish, fetched):
     files = adapter_at(top) | adapter_at(f"{top}checkpoint-1/", b"older") | adapter_at("__MACOSX/")
     files |= {top + name: content for name, content in (wanted | dict.fromkeys(unwanted, b"x")).items()}
     assert fetched(publish(files)) == adapter_at("") | wanted
+
+
+POOLING = {
+    "modules.json": b"[]",
+    "labels.txt": b"a",
+    "1_Pooling/config.json": b"{}",
+    "2_Dense/model.safetensors": b"w",
+}
+
+
+@pytest.mark.parametrize("top", ["", "a/b/c/"])
+def test_pooling_files_come_with_their_folders(top, publish, fetched):
+    unwanted = dict.fromkeys(["2_Dense/optimizer.pt", "eval/config.json", "model.safetensors"], b"x")
+    files = adapter_at(top) | {top + name: content for name, content in (POOLING | unwanted).items()}
+    assert fetched(publish(files)) == adapter_at("") | POOLING
+
+
+def test_pooling_files_count_towards_the_limit_unless_the_adapter_generates(tmp_path, fetched):
+    files = adapter_at("") | POOLING | {"2_Dense/model.safetensors": bytes(2000)}
+    causal = {CONFIG: b'{"task_type": "CAUSAL_LM"}'}
+    for publish in (as_folder, as_tar):
+        with pytest.raises((AdapterRefused, StorageError), match="max_adapter_size"):
+            fetched(publish(files, tmp_path, None), max_size=1500)
+        assert fetched(publish(files | causal, tmp_path, None), max_size=1500) == adapter_at("") | causal
+
+
+def test_a_change_to_any_pooling_file_changes_the_listing(prefix):
+    store = open_storage(prefix)
+    store.write_many({f"one/{name}": content for name, content in (adapter_at("") | POOLING).items()})
+    listings = {(find_in_store(prefix, "one"), find_at(f"{prefix}/one"))}
+    for name in (*POOLING, "README.md"):
+        store.write(f"one/{name}", b"changed")
+        listings.add((find_in_store(prefix, "one"), find_at(f"{prefix}/one")))
+    assert [len(set(one)) for one in zip(*listings, strict=True)] == [1 + len(POOLING)] * 2
 
 
 def test_litter_is_no_second_candidate(publish, fetched):
@@ -180,6 +215,14 @@ def test_hub_files_are_measured_after_download(tmp_path, fetched, monkeypatch):
     assert fetched("org/name@main")[WEIGHTS] == bytes(2000)
     with pytest.raises(AdapterRefused, match="org/name@main has 2,002 bytes"):
         fetched("org/name@main", max_size=1000)
+
+
+def test_pooling_files_come_from_the_hub_too(tmp_path, fetched, monkeypatch):
+    files = adapter_at("") | POOLING | {"onnx/config.json": b"x"}
+    as_folder(files, tmp_path, None)
+    monkeypatch.setattr(hub.HubRepository, "_listing", [FileEntry(name, 0, "c0ffee") for name in files])
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda _, name, revision: f"{tmp_path}/source/{name}")
+    assert fetched("org/name") == adapter_at("") | POOLING
 
 
 def test_prepared_form_is_the_same_from_any_source(plain, prepare, tmp_path):

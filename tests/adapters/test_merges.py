@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -18,6 +19,7 @@ from lorahost.preparer.process import PrepareJob, run_job
 from lorahost.tasks import Task
 from tests.adapters.conftest import base_of
 from tests.adapters.interpreter import apply_prepared
+from tests.support import zoo_pooling
 from tests.support.merge_reference import lorax_merge, peft_cat
 from tests.support.models import largest_difference, load_model, token_logprobs
 from tests.support.server import PROMPT
@@ -35,7 +37,8 @@ class Workshop:
         return Path(tempfile.mkdtemp(dir=self.root))
 
     def run(self, src, family="llama", max_size=2**28):
-        return run_job(PrepareJob(src, "It", self.folder()), base_of(self.tiny(family)), max_size)
+        base = base_of(self.tiny(family)) if isinstance(family, str) else family
+        return run_job(PrepareJob(src, "It", self.folder()), base, max_size)
 
     def prepare(self, folder, family="llama"):
         return self.run(str(folder), family)
@@ -246,6 +249,16 @@ def test_files_must_agree_and_the_task_is_kept(shop, tiny):
         shop.merge([part({}, 1e38)], [100])
 
 
+def test_a_classifier_is_merged_unless_it_has_pairs_in_its_head(shop, bases):
+    base, folder = bases.classifying("bert"), shop.folder()
+    plain = shop.prepare(bases.classifier, base)
+    assert shop.merge([plain, plain], [0.5, 0.5], "linear", base).digest == plain.prepared.digest
+    config = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["dense"])
+    zoo_pooling.tune(zoo_pooling.classifier_on(bases.folder("bert"), num_labels=3), config, folder)
+    with pytest.raises(AdapterRefused, match="Part 1 has low-rank pairs in its head"):
+        shop.merge([shop.prepare(folder, base)], [0.5], "cat", base)
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
@@ -275,6 +288,7 @@ def test_a_key_has_all_that_decides_the_bytes_and_no_more():
 
     assert key() == key(ids=["c", "d"], merge_strategy="LINEAR", density=0.3, majority_sign_method=None)
     assert key(merge_strategy="cat") == key(merge_strategy="cat", scalings=(None, 4.0))
+    assert key(merge_strategy="cat") != key(merge_strategy="cat", scalings=(1.0, "in_head"))
     ties = {"merge_strategy": "ties"}
     others = [key("yx"), key(scalings=(2.0, 2.0)), key(weights=[1, 2]), key(**ties), key(**ties, density=0.5)]
     assert len({key(), *others, key(**ties, majority_sign_method="frequency")}) == 7

@@ -51,6 +51,7 @@ def make_base(folder, name):
     else:
         tokenizer = make_tokenizer()
         tokenizer.chat_template = None
+        tokenizer.pad_token = tokenizer.eos_token if name == "qwen3" else None
     shape = {"hidden_size": HIDDEN, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     shape |= {"vocab_size": len(tokenizer), "max_position_embeddings": 96, "initializer_range": 0.3}
     shape |= {"pad_token_id": tokenizer.pad_token_id, "bos_token_id": 2, "eos_token_id": 3}

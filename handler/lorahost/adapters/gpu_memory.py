@@ -16,7 +16,7 @@ from lorahost.adapters.reservation import (
     engine_rank,
     is_targeted,
 )
-from lorahost.checkpoint.layout import Layout, ModuleSpec
+from lorahost.checkpoint.layout import Layout, ModuleSpec, is_encoder
 from lorahost.checkpoint.model_config import quantisation_method
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.verify import degrees, serving_dtype
@@ -79,8 +79,17 @@ class GpuMemory:
         return own if given is None else min(given, own or given)
 
     @cached_property
+    def has_kv_cache(self) -> bool:
+        """A model whose tokens attend both ways reads each input in one step, and keeps nothing."""
+        config = self.model.config
+        is_causal = config.get("is_causal", True) and config.get("use_bidirectional_attention") is not True
+        return not self.model.task.pools or (is_causal and not is_encoder(self.layout.model_type))
+
+    @cached_property
     def kv_cache_needed(self) -> int:
         """vLLM starts only if the KV cache holds one request of the longest length."""
+        if not self.has_kv_cache:
+            return 0
         return self._count("kv_cache_memory_bytes") or self.kv_cache_for(self.longest_request)
 
     def kv_cache_for(self, tokens: int) -> int:
@@ -102,9 +111,10 @@ class GpuMemory:
             elif spec.kind == "linear":
                 values["linear"] += count * reserved.rank * _pair_values(name, spec, tensor)
         vocabulary, hidden = self.layout.modules[self.layout.embedding].shape
-        values[Feature.TOKENS] = 2 * (count + 1) * reserved.token_rows * hidden
+        ends = 2 if self.layout.head else 1
+        values[Feature.TOKENS] = ends * (count + 1) * reserved.token_rows * hidden
         if Feature.VOCABULARY in reserved.features:
-            matrices = 2 * self.settings.max_vocabulary_adapters
+            matrices = ends * self.settings.max_vocabulary_adapters
             values[Feature.VOCABULARY] = matrices * (vocabulary + reserved.token_rows) * hidden
         return {kind: size * self._width // pipeline for kind, size in values.items() if size}
 
@@ -164,5 +174,6 @@ def _pair_values(name: str, spec: ModuleSpec, tensor: int) -> int:
         return 3 * experts * (hidden + inner // tensor)
     if spec.kind != "linear":
         return sum(spec.shape)
-    whole, divided = spec.shape if name.rpartition(".")[2] in _ROW_PARALLEL else reversed(spec.shape)
+    is_row_parallel = name.rpartition(".")[2] in _ROW_PARALLEL and not name.endswith(".intermediate.dense")
+    whole, divided = spec.shape if is_row_parallel else reversed(spec.shape)
     return whole + divided // tensor

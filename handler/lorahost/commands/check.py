@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from lorahost.adapters.gpu_memory import GpuMemory
@@ -9,6 +10,9 @@ from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import Preparation, PreparedAdapter
 from lorahost.checkpoint.model_config import normalize_config, quantisation_method
 from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.checkpoint.pooling.base_pooler import read_base_pooler
+from lorahost.checkpoint.pooling.describe import describe_pooler
+from lorahost.checkpoint.pooling.task import CLASSIFIER_SUFFIX, architecture_of
 from lorahost.checkpoint.verify import check_folder, serving_dtype
 from lorahost.commands.adapter_judge import AdapterJudge, Verdict, rows_of
 from lorahost.commands.check_instance import Instance, memory_rows, what_will_not_fit
@@ -42,6 +46,7 @@ def check(
     model = check_folder(settings, deep=deep, checked=checked)
     at_start = adapters_to_start_with(settings, model)
     of_model = Verdict(model.source.label, _describe(settings, model, deep=deep) + tenants)
+    of_model.rows[1:1] = _describe_task(settings, model)
     if at_start is None and adapters and settings.enable_lora is not False:
         of_model.rows.append(("Warning", "Adapters are off. Set option.enable_lora=true to register any."))
     if adapters and settings.enable_lora is False:
@@ -95,6 +100,20 @@ def _describe(settings: Settings, model: ModelFiles, *, deep: bool) -> list[tupl
     if manifest and not manifest.portable:
         rows.append(("Warning", f"The chunks serve only on a {manifest.made_on} device."))
     return rows
+
+
+def _describe_task(settings: Settings, model: ModelFiles) -> list[tuple[str, str]]:
+    rows = [("Task", model.task.value)]
+    if not model.task.pools:
+        return rows
+    with working_folder(settings.cache_dir) as work, gc_paused():
+        # Only a head is read from the weights, which may have to be downloaded.
+        has_head = architecture_of(model.config).endswith(CLASSIFIER_SUFFIX)
+        (model if has_head else replace(model, weight_files=[])).stage(work / "model")
+        pooler = read_base_pooler(model, work / "model")
+    if pooler is None:
+        return [*rows, ("Labels", "none: the base has no head, so each request must name an adapter")]
+    return rows + describe_pooler(pooler.config)
 
 
 def _describe_tenants(settings: Settings) -> list[tuple[str, str]]:

@@ -33,7 +33,9 @@ def memory_rows(memory: GpuMemory, reserved: Reservation | None) -> list[tuple[s
             for kind, size in memory.slots(reserved).items()
         ]
     left, longest = memory.left_for_kv_cache(reserved), memory.longest_request
-    if left > 0 and (each := memory.kv_cache_for(longest)):
+    if not memory.has_kv_cache:
+        rows.append(("KV cache", f"none, as the model needs none; {_gib(max(0, left))} is left"))
+    elif left > 0 and (each := memory.kv_cache_for(longest)):
         rows.append(("KV cache", f"{_gib(left)} left: {left / each:,.1f} requests of {longest:,} tokens"))
     elif left > 0:
         rows.append(("KV cache", f"{_gib(left)} left"))

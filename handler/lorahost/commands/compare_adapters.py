@@ -16,6 +16,7 @@ from lorahost.commands.adapters import AdapterClient, Refused
 from lorahost.commands.printing import print_table
 from lorahost.commands.prompt_file import Example
 from lorahost.errors import safe_repr
+from lorahost.tasks import Task
 from lorahost.text import Json
 
 _SHOWN_CHARACTERS = 2000
@@ -66,7 +67,7 @@ def compare_adapters(
     models = [_one_version(client, name) for name in names]
     # Loads both, so that no latency includes that. An unknown name ends the command here.
     for model in models:
-        client.complete({"model": model, "prompt": "Hello", "max_tokens": 1})
+        _warm_up(client, model)
     lines: list[Line] = []
     console = Console(stderr=True)
     for example in track(
@@ -96,6 +97,18 @@ def print_comparison(comparison: Comparison, *, as_json: bool) -> None:
     print_table([("", *comparison.names), *((title, sides[0][title], sides[1][title]) for title in sides[0])])
     failed = f" {len(lines) - len(answered)} more failed." if len(answered) < len(lines) else ""
     typer.echo(f"{sum(line.differs for line in lines)} of {len(answered)} answers differ.{failed}")
+
+
+def _warm_up(client: AdapterClient, model: str) -> None:
+    try:
+        client.complete({"model": model, "prompt": "Hello", "max_tokens": 1})
+    except Refused as refusal:
+        if f"option.task={Task.GENERATION}" not in str(refusal):
+            raise
+        raise Refused(
+            "`adapters compare` compares generated text, and this server embeds or classifies. Send the same "
+            "inputs to both names, or run `lorahost batch` once for each."
+        ) from None
 
 
 def _one_version(client: AdapterClient, name: str) -> str:

@@ -1,10 +1,11 @@
 """A classifier's label names and kind of problem, from config.json or from a file that lists the names."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Field, StrictInt, StringConstraints
+from pydantic import BaseModel, StrictInt
 
 from lorahost.checkpoint.pooling.config_files import read_text, read_value, validated
 from lorahost.checkpoint.pooling.file_names import CONFIG_FILE, LABEL_FILES
@@ -14,8 +15,8 @@ from lorahost.errors import CheckpointError, safe_repr
 MAX_LABELS = 50_000
 MAX_LABEL_LENGTH = 256
 
-_Name = Annotated[str, StringConstraints(min_length=1, max_length=MAX_LABEL_LENGTH)]
-_Names = Annotated[list[_Name], Field(max_length=MAX_LABELS)]
+# JSON can hold half of a surrogate pair, and UTF-8 cannot.
+_NAME = re.compile(rf"[^\ud800-\udfff]{{1,{MAX_LABEL_LENGTH}}}")
 
 
 class _Activation(BaseModel):
@@ -124,4 +125,12 @@ def _by_id(names: Mapping[str, Any], file: str) -> Labels:
 def _listed(names: list[Any], file: str) -> Labels:
     # Data sets often have numbers or truth values for names, and transformers saves them as they are.
     texts = [str(name) if isinstance(name, int | float) else name for name in names]
-    return Labels(tuple(validated(texts, _Names, file)), file)
+    if len(texts) > MAX_LABELS:
+        raise CheckpointError(f"{file} names {len(texts):,} labels, and the limit is {MAX_LABELS:,}.")
+    for number, text in enumerate(texts):
+        if not isinstance(text, str) or not _NAME.fullmatch(text):
+            raise CheckpointError(
+                f"Label {number} in {file} is {safe_repr(text)}. Give it a name of 1 to {MAX_LABEL_LENGTH} "
+                "characters."
+            )
+    return Labels(tuple(texts), file)

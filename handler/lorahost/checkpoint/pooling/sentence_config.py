@@ -146,10 +146,10 @@ def default_prompts() -> dict[str, str]:
 
 
 def tokenizer_limit(folder: Path, backbone: Backbone) -> int | None:
-    """The length that the folder's tokenizer cuts inputs to, or else the base's."""
+    """The length that the folder's tokenizer cuts inputs to, or else the base's, within the model's own."""
     name = "tokenizer_config.json"
     limit = read_config(folder if (folder / name).exists() else backbone.folder, name, _TokenizerConfig).limit
-    return min(limit, backbone.max_positions or limit) if limit else None
+    return min(filter(None, (limit, backbone.max_positions)), default=None)
 
 
 def activation_named(path: str | None) -> Literal["identity", "sigmoid", "softmax"] | None:

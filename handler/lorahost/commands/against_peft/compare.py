@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lorahost.adapters.sources.fetch import fetch_adapter
 from lorahost.checkpoint.model_files import ModelFiles, open_model
+from lorahost.commands.against_peft.comparison import Comparison, least_effect
 from lorahost.engine.interface import GenerationParams
 from lorahost.engine.process_setup import on_cpu
 from lorahost.errors import SettingsError
@@ -20,22 +21,9 @@ from lorahost.startup.launch import LaunchedEngine, launch
 from lorahost.startup.open_service import open_service
 
 DEFAULT_PROMPTS = ("The quick brown fox jumps over the lazy dog, and then it runs into the woods.",)
-# The largest difference in log-prob from float32 that rounding explains.
-TOLERANCES = {"float32": 0.002, "float16": 0.1, "bfloat16": 0.6}
-# A random adapter's effect is this many tolerances at least, or one that is ignored would pass too.
-_EFFECT_IN_TOLERANCES, _LEAST_EFFECT = 3, 0.2
 _DECODED_TOKENS = 4
 # Nothing that is registered here may reach the replicas.
 _ALONE = dict.fromkeys(("adapter_registry", "adapter_store", "adapter_sources", "tenants", "usage_log"))
-
-
-class Comparison(NamedTuple):
-    """The largest difference in log-prob between lorahost and PEFT, for the base or for one adapter."""
-
-    subject: str
-    difference: float
-    # The largest difference between PEFT with the adapter and without, for scale. None for the base.
-    effect: float | None
 
 
 class _Scores(NamedTuple):
@@ -57,7 +45,11 @@ def compare_adapters(
     sources = [os.path.abspath(src) if os.path.exists(src) else src for src in adapters]
     changes["lora_adapters"] = tuple(NamedSource(f"checked {n}", src) for n, src in enumerate(sources))
     with launch(settings.model_copy(update=changes)) as launched:
-        return asyncio.run(_compare_adapters(launched, reference, adapters, prompts))
+        # Only now, as the engine must be forked before anything uses torch.
+        from lorahost.commands.against_peft.compare_pooling import compare_pooling_adapters
+
+        compare = compare_pooling_adapters if served.task.pools else _compare_adapters
+        return asyncio.run(compare(launched, reference, adapters, prompts))
 
 
 def compare_random(
@@ -69,14 +61,17 @@ def compare_random(
     slots = max(settings.max_loras, 5 + len(settings.adapter_features or ()))
     changes = {"enable_lora": settings.enable_lora is not False, "max_loras": slots, "max_cpu_loras": None}
     with launch(settings.model_copy(update=_ALONE | changes)) as launched:
-        return asyncio.run(_compare_random(launched, reference, prompts)), launched.engine.dtype
+        from lorahost.commands.against_peft.compare_pooling import compare_pooling_random
+
+        compare = compare_pooling_random if reference.task.pools else _compare_random
+        return asyncio.run(compare(launched, reference, prompts)), launched.engine.dtype
 
 
 def _open_both(settings: Settings, base: str | None) -> tuple[ModelFiles, ModelFiles]:
     if not importlib.util.find_spec("peft"):
         raise SettingsError("--against-peft needs PEFT: pip install peft")
     served = open_model(settings)
-    reference = open_model(Settings(folder=Path.cwd(), model_id=base)) if base else served
+    reference = open_model(Settings(folder=Path.cwd(), model_id=base, task=served.task)) if base else served
     if not reference.weight_files:
         raise SettingsError("PEFT cannot read chunks. Name the original model with --peft-base.")
     return served, reference
@@ -85,7 +80,6 @@ def _open_both(settings: Settings, base: str | None) -> tuple[ModelFiles, ModelF
 async def _compare_adapters(
     launched: LaunchedEngine, files: ModelFiles, adapters: Sequence[str], prompts: Sequence[str]
 ) -> list[Comparison]:
-    # Only now, as the engine must be forked before anything uses torch.
     import peft
 
     from lorahost.commands.against_peft.reference import distance, load_reference, logprobs, peft_errors
@@ -119,12 +113,11 @@ async def _compare_random(
     files.stage(work / "reference", stream=False)
     with peft_errors("this base"):
         base = load_reference(work / "reference", trust_remote_code=service.settings.trust_remote_code)
-    least_effect = max(_LEAST_EFFECT, _EFFECT_IN_TOLERANCES * TOLERANCES[launched.engine.dtype])
     configs = random_configs(base, service.adapters.limits, encoded[0]) if service.has_adapters else {}
     for kind, config in configs.items():
         label = f"random {kind}"
         with peft_errors(f"a {label} adapter"):
-            models[label] = randomise(base, kind, config, encoded, least_effect)
+            models[label] = randomise(base, kind, config, encoded, least_effect(launched.engine.dtype))
             models[label].save_pretrained(work / kind, save_embedding_layers=False)
         await service.adapters.admin.register(label, str(work / kind), preload=True, pin=False)
     served = await asyncio.gather(*(_score(service, name, encoded) for name in (None, *models)))

@@ -1,6 +1,7 @@
 """A random adapter of each kind that a server has enabled, on all the layers that it can adapt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import peft
@@ -9,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lorahost.adapter_features import Feature
 from lorahost.adapters.limits import AdapterLimits
+from lorahost.checkpoint.layout import Layout
 from lorahost.commands.against_peft.reference import distance, logprobs, sharing_weights
 
 # Plain LoRA's kinds. Each has kernels of its own, whose fault another's effect would hide.
@@ -17,16 +19,16 @@ _RANK = 4
 _FIRST_STEP, _MOST_DOUBLINGS = 2**-10, 12
 
 
-def random_configs(model: Any, limits: AdapterLimits, token_ids: Sequence[int]) -> dict[str, peft.PeftConfig]:
+def random_configs(model: Any, limits: AdapterLimits, token_ids: Sequence[int]) -> dict[str, Any]:
     """By kind or feature. One that has no layer to act on in this model is left out."""
-    layout = limits.layout
+    layout, unsupported = _as_named_in(model, limits)
 
     def usable(*kinds: str, parts: Sequence[str] = ()) -> list[str]:
         return [
             name
             for name, spec in layout.modules.items()
             if spec.is_text and spec.kind in kinds
-            if limits.unsupported.keys().isdisjoint([name, *(f"{name}:{part}" for part in parts)])
+            if unsupported.isdisjoint([name, *(f"{name}:{part}" for part in parts)])
         ]
 
     def lora(targets: list[str], **options: Any) -> peft.LoraConfig:
@@ -53,6 +55,17 @@ def random_configs(model: Any, limits: AdapterLimits, token_ids: Sequence[int]) 
     return {str(kind): config for kind, config in configs.items() if kind in enabled and config}
 
 
+def _as_named_in(model: Any, limits: AdapterLimits) -> tuple[Layout, set[str]]:
+    """The layout and what is unsupported, in the names of a class that may have another head, or none."""
+    layout = limits.layout
+    embedding = next(name for name, one in model.named_modules() if one is model.get_input_embeddings())
+    added = embedding.removesuffix(layout.embedding) if embedding.endswith(layout.embedding) else ""
+    removed = layout.embedding.removesuffix(embedding) if layout.embedding.endswith(embedding) else ""
+    modules = {added + name.removeprefix(removed): spec for name, spec in layout.modules.items()}
+    unsupported = {added + name.removeprefix(removed) for name in limits.unsupported}
+    return replace(layout, modules=modules, embedding=embedding), unsupported
+
+
 def _peft_can_wrap(model: Any, name: str) -> bool:
     """PEFT refuses the output of a Mamba layer, and cannot call a router that returns several tensors."""
     parent = model.get_submodule(name.rpartition(".")[0])
@@ -66,6 +79,12 @@ def randomise(
     """PEFT's model with that adapter, whose values have moved just far enough to have this effect."""
     torch.manual_seed(0)
     plain, adapted = logprobs(model, prompts), peft.get_peft_model(sharing_weights(model), config).eval()
+    move_until(adapted, kind, lambda: distance(logprobs(adapted, prompts), plain), least_effect)
+    return adapted
+
+
+def move_until(adapted: Any, kind: str, effect: Callable[[], float], least_effect: float) -> None:
+    """Moves the adapter's values at random, in growing steps."""
     moved = [
         parameter
         for name, parameter in adapted.named_parameters()
@@ -74,9 +93,8 @@ def randomise(
     for doublings in range(_MOST_DOUBLINGS):
         for parameter in moved:
             parameter.add_(_FIRST_STEP * 2**doublings * torch.randn_like(parameter))
-        if distance(logprobs(adapted, prompts), plain) > least_effect:
+        if effect() > least_effect:
             break
-    return adapted
 
 
 def _is_moved(kind: str, parameter: str) -> bool:

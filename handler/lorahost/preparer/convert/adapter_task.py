@@ -48,9 +48,13 @@ def check_task(folder: Path, config: Json, keys: Collection[str], served: Task) 
 
 
 def other_task(sign: str, needed: Task, served: Task) -> AdapterRefused:
+    is_mislabelled = served is Task.EMBEDDING and sign.endswith("CAUSAL_LM")
+    otherwise = (
+        ", or if it was trained to embed, set task_type to FEATURE_EXTRACTION" if is_mislabelled else ""
+    )
     return AdapterRefused(
         f"{sign}, so it needs option.task={needed}, and this server's task is {served}. Serve it on a "
-        "server with that option."
+        f"server with that option{otherwise}."
     )
 
 
