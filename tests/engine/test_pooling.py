@@ -1,4 +1,4 @@
-"""The engine's side of embedding and classifying: tokens as transformers makes them, and pooling in pieces."""
+"""The engine's side of embedding and classifying: tokens as transformers makes them, and pooling."""
 
 import random
 from itertools import pairwise

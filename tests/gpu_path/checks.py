@@ -22,9 +22,10 @@ from tests.families.images import ImageTrial
 from tests.families.trial import IDS, TOLERANCE, Outcome, Trial
 from tests.gpu_path.grammars import beside_a_stopped_matcher
 from tests.gpu_path.trial import ZooTrial, gpu_options, holds
+from tests.support.classifiers import classify_together, make_bert, make_classifiers
 from tests.support.commands import on_rig
 from tests.support.models import largest_difference, make_model, quantise, token_logprobs
-from tests.support.server import together
+from tests.support.server import Server, together
 from tests.support.zoo_peft import edit_tensors
 
 AWQ_CHUNKS = Path(__file__).parents[1] / "stored/shards-1-awq"
@@ -112,6 +113,18 @@ def images(root):
     return trial.run(**gpu_options(adapter_features="none"))
 
 
+def classifiers(root):
+    """Classifiers with 1, 2 and 5 labels on a BERT with no head, on texts and pairs, with eviction"""
+    base = make_bert(root / "base", **_SHALLOW)
+    expected = make_classifiers(base, root)
+    options = gpu_options(task="text-classification", dtype="float16", max_loras=2, adapter_features="none")
+    with Server(base, **options) as server:
+        differences = classify_together(server, root, expected)
+    return {
+        name: holds(one < TOLERANCE["float16"], f"differs by {one:.2g}") for name, one in differences.items()
+    }
+
+
 def two_gpus(root):
     """Tensor degree 2, from chunks"""
     trial = ZooTrial(root, make_model(root / "base", **_SHALLOW), ["embedding_and_head", "ia3", "everything"])
@@ -125,7 +138,16 @@ def fully_sharded(root):
     return trial.run(**gpu_options(adapter_features="none", **options))
 
 
-ON_ONE_GPU = (every_kind, overflowing_neighbour, speculation, experts, without_optional_slots, awq, images)
+ON_ONE_GPU = (
+    every_kind,
+    overflowing_neighbour,
+    speculation,
+    experts,
+    without_optional_slots,
+    awq,
+    images,
+    classifiers,
+)
 ON_TWO_GPUS = (two_gpus, fully_sharded)
 
 
