@@ -36,6 +36,8 @@ def _without_head(config: Json) -> Json:
     model_type, architecture = config["model_type"], architecture_of(config)
     if is_encoder(model_type):
         architecture = MODEL_MAPPING_NAMES[model_type]
+        # transformers no longer writes this default, which vLLM needs for XLM-RoBERTa.
+        config = {"position_embedding_type": "absolute"} | config if "roberta" in model_type else config
     elif architecture.endswith(CLASSIFIER_SUFFIX):
         # vLLM builds this class without its head.
         architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, architecture)
