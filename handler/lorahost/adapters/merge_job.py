@@ -25,7 +25,7 @@ def merge_key(recipe: Recipe, digests: Sequence[str], scalings: Sequence[Scaling
         strategy,
         tuple(digests),
         recipe.weights,
-        None if strategy == "cat" else tuple(scalings),
+        [scaling == "in_head" if strategy == "cat" else scaling for scaling in scalings],
         None if strategy in ("cat", "linear") else min(recipe.density, 1.0),
         recipe.majority_sign_method if strategy.endswith("ties") else None,
     )

@@ -10,8 +10,9 @@ from typing import Literal
 from lorahost.adapters.prepared import Preparation
 
 # A number, or why the saved matrices cannot be had back: its layers have several scalings, its pairs were
-# converted to fit the base, or pairs with a half of zeros were left out. None where it was not recorded.
-Scaling = float | Literal["several", "converted", "zero_pairs"] | None
+# converted to fit the base, or pairs with a half of zeros were left out. "in_head": some were added into
+# the weights of its classifier's head, which rules out `cat` too. None where it was not recorded.
+Scaling = float | Literal["several", "converted", "zero_pairs", "in_head"] | None
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,7 @@ def _stage_and_prepare(config: PreparerConfig) -> tuple[BaseCheckpoint | None, d
 
 
 def _prepare_source(folder: Path, base: BaseCheckpoint, max_size: int, label: str) -> Preparation:
-    return with_scaling(prepare_fetched(folder, base, max_size=max_size, label=label), folder)
+    return with_scaling(prepare_fetched(folder, base, max_size=max_size, label=label), folder, max_size)
 
 
 def run_job(job: PrepareJob, base: BaseCheckpoint, max_size: int) -> Preparation:

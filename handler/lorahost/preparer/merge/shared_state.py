@@ -24,6 +24,11 @@ _ROWS = ("row_ids", "rows")
 
 def check_features(parts: Sequence[Part]) -> None:
     for part in parts:
+        if part.scaling == "in_head":
+            raise AdapterRefused(
+                f"{part} has low-rank pairs in its head or in the model's `pooler`, which are served added "
+                "to the head's weights and cannot be weighted. Leave those layers out of target_modules."
+            )
         for feature in part.prepared.summary.features:
             if feature not in _MERGEABLE:
                 raise AdapterRefused(
