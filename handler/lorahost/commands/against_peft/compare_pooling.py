@@ -43,11 +43,11 @@ async def compare_pooling_adapters(
 ) -> list[Comparison]:
     service, comparisons = await open_service(launched), []
     settings, folder, task = service.settings, launched.config.work / "reference", files.task
-    inputs = _inputs(prompts, task)
     files.stage(folder, stream=False)
     for src, (name, _) in zip(adapters, settings.lora_adapters, strict=True):
-        ours = await _pool(service, name, inputs)
         adapter = fetch_adapter(src, launched.config.work, max_size=settings.max_adapter_size)
+        inputs = _inputs(prompts, task, folder, adapter)
+        ours = await _pool(service, name, inputs)
         vocab_size = launched.startup_result.preparations[name].prepared.summary.vocab_size
         with peft_errors(f"{src} on this base"):
             if has_sentence_files(adapter, task):
@@ -73,8 +73,9 @@ async def compare_pooling_random(
     launched: LaunchedEngine, files: ModelFiles, prompts: Sequence[str]
 ) -> list[Comparison]:
     service, work, task = await open_service(launched), launched.config.work, files.task
-    folder, inputs, trusted = work / "reference", _inputs(prompts, task), service.settings.trust_remote_code
+    folder, trusted = work / "reference", service.settings.trust_remote_code
     files.stage(folder, stream=False)
+    inputs = _inputs(prompts, task, folder)
     # By the adapter's name: PEFT's results, and the adapter's effect on them.
     expected: dict[str | None, tuple[Tensor, float | None]] = {}
     async with service.own_lease(None) as lease:
@@ -134,10 +135,12 @@ def _with_random_head(folder: Path, task: Task, *, trust_remote_code: bool) -> t
     return base, names
 
 
-def _inputs(prompts: Sequence[str], task: Task) -> list[TextInput]:
-    """A pair too where it classifies, as the second text has a token type of its own."""
-    pair = (prompts[0][: len(prompts[0]) // 2 + 1], prompts[-1])
-    return [*prompts, pair] if task is Task.CLASSIFICATION else list(prompts)
+def _inputs(prompts: Sequence[str], task: Task, *folders: Path) -> list[TextInput]:
+    """Pairs too to classify, as a second text has its own token type. A CrossEncoder takes no other."""
+    if task is Task.EMBEDDING:
+        return list(prompts)
+    pairs: list[TextInput] = [(prompt[: len(prompt) // 2 + 1], prompt) for prompt in prompts]
+    return pairs if any(has_sentence_files(folder, task) for folder in folders) else [*prompts, *pairs]
 
 
 async def _pool(service: Service, name: str | None, inputs: Sequence[TextInput]) -> Tensor:
