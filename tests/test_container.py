@@ -209,7 +209,7 @@ def test_the_gpu_build_fails_if_an_import_does(base, broken):
 def test_each_file_that_an_image_copies_reaches_its_build():
     allowed = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     dockerfiles = "".join(path.read_text() for path in ROOT.glob("container/Dockerfile.*"))
-    copied = " ".join(re.findall(r"^COPY (.+) \S+$", dockerfiles, re.MULTILINE)).split()
+    copied = " ".join(re.findall(r"^COPY (?!--from)(.+) \S+$", dockerfiles, re.MULTILINE)).split()
     assert {name for name in copied if not any(fnmatch(name, pattern) for pattern in allowed)} == {"."}
 
 

@@ -1,22 +1,29 @@
-"""The CPU wrapper against one matrix product for each token."""
+"""The CPU wrapper, in torch and on each instruction set here, against one matrix product for each token."""
 
+import platform
+import shutil
+
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from vllm.lora.layers import LoRAMapping
 
-from lorahost.engine.worker.cpu.punica import LONG_RUN, CpuPunica, LoRAPool
+from lorahost.engine.worker.cpu import kernels
+from lorahost.engine.worker.cpu.punica import LARGE_MATRICES, LONG_RUN, CpuPunica, LoRAPool
+from lorahost.settings.schema import LARGEST_RANK
 
 SLOTS, MAX_RANK = 4, 32
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
 dtypes = st.sampled_from(list(TOLERANCES))
-outputs = st.lists(st.sampled_from([1, 7, 16, 48, 192]), min_size=1, max_size=3)
+outputs = st.lists(st.sampled_from([1, 7, 16, 48, 115, 192]), min_size=1, max_size=3)
 # (adapter, tokens); 0 is the base.
 runs = st.lists(
-    st.tuples(st.integers(0, SLOTS), st.sampled_from([1, 1, 2, LONG_RUN - 1, LONG_RUN, 50])),
+    st.tuples(st.integers(0, SLOTS), st.sampled_from([1, 1, 2, 4, LONG_RUN - 1, LONG_RUN, 50])),
     min_size=1,
     max_size=8,
 )
+INSTRUCTION_SETS = [one for one in kernels.InstructionSet if one <= kernels.best_instruction_set()]
 orders = st.permutations(range(1, SLOTS + 1))
 
 
@@ -35,8 +42,9 @@ def put(pool, slot, pairs):
     pool.put(slot, pool.pack(*zip(*pairs, strict=True)) if used else None)
 
 
-def wrapper_for(ids, order):
+def wrapper_for(ids, order, instructions=kernels.InstructionSet.NONE):
     wrapper = CpuPunica(len(ids), len(ids))
+    wrapper.instructions = instructions
     wrapper.update_metadata(LoRAMapping(ids, ids), list(order), SLOTS + 1, 100)
     return wrapper
 
@@ -56,7 +64,7 @@ def reference(y, x, ids, adapters, sizes):
 def test_layers_and_logits(data, inputs, sizes, dtype, runs, order):
     torch.manual_seed(0)
     ids = [adapter for adapter, count in runs for _ in range(count)]
-    wrapper = wrapper_for(ids, order)
+    wrapper = wrapper_for(ids, order, data.draw(st.sampled_from(INSTRUCTION_SETS)))
     # Two layers of one shape, which share a plan only if their ranks agree.
     for add in (wrapper.add_lora_linear, wrapper.add_lora_linear, wrapper.add_lora_logits):
         pool = LoRAPool(SLOTS, MAX_RANK, inputs, sizes, dtype)
@@ -81,6 +89,7 @@ def test_one_adapters_infinity_stays_in_its_own_rows(data, sizes, dtype, runs, o
     for slot in range(SLOTS):
         put(pool, slot, random_pairs(data, 24, sizes, dtype))
     x, results = torch.randn(len(ids), 24).to(dtype), []
+    wrapper = wrapper_for(ids, order, data.draw(st.sampled_from(INSTRUCTION_SETS)))
     for value in (1.0, torch.inf):
         own = [
             (torch.full((2, 24), value, dtype=dtype), torch.full((size, 2), value, dtype=dtype))
@@ -88,11 +97,43 @@ def test_one_adapters_infinity_stays_in_its_own_rows(data, sizes, dtype, runs, o
         ]
         put(pool, order.index(1), own)
         x[~others] = value
-        results.append(
-            wrapper_for(ids, order).add_lora_linear(torch.zeros(len(ids), sum(sizes), dtype=dtype), x, pool)
-        )
+        results.append(wrapper.add_lora_linear(torch.zeros(len(ids), sum(sizes), dtype=dtype), x, pool))
     assert not results[1][~others].isfinite().any()
     assert torch.equal(results[0][others], results[1][others])
+
+
+@pytest.mark.skipif(not shutil.which("gcc") or platform.machine() != "x86_64", reason="no kernel is built")
+def test_the_install_built_the_kernel_and_it_finds_what_torch_finds():
+    expected = {"AVX512": "AVX512", "AVX2": "AVX2"}.get(torch.backends.cpu.get_cpu_capability(), "NONE")
+    assert kernels.best_instruction_set().name == expected
+
+
+@pytest.mark.parametrize("instructions", INSTRUCTION_SETS[1:], ids=lambda one: one.name)
+@pytest.mark.parametrize("dtype", kernels.DTYPES, ids=str)
+@pytest.mark.parametrize(("inputs", "rank"), [(131, LARGEST_RANK), (LARGE_MATRICES // 64, 64), (96, 5)])
+def test_the_kernel_rounds_once_and_keeps_to_its_views(instructions, dtype, inputs, rank):
+    torch.manual_seed(0)
+    ids, sizes = [1] * 7 + [0] + [2] * (LONG_RUN + 2) + [1], [99, 64]
+    pool, adapters = LoRAPool(SLOTS, rank, inputs, sizes, dtype), {}
+    for slot in range(2):
+        a = (torch.randn(2, rank, inputs) / inputs**0.5).to(dtype)
+        adapters[slot + 1] = [
+            (a[n], (torch.randn(size, rank) / rank**0.5).to(dtype)) for n, size in enumerate(sizes)
+        ]
+        put(pool, slot, adapters[slot + 1])
+    x, around = torch.randn(len(ids), inputs + 3).to(dtype)[:, 3:], torch.randn(len(ids) + 2, 170).to(dtype)
+    y, expected = around[1:-1, 1:164], around.double()
+    expected[1:-1, 1:164] = reference(y, x, ids, adapters, sizes)
+    assert pool.kernel_takes(y, x, len(ids)) and not pool.kernel_takes(y[1:], x, len(ids))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    wrapper_for(ids, range(1, SLOTS + 1), instructions).add_lora_linear(y, x, pool)
+    torch.set_num_threads(threads)
+    # Half a unit in the last place. With large matrices torch does the long run, and rounds twice.
+    twice = dtype == torch.bfloat16 and pool.has_large_matrices
+    torch.testing.assert_close(
+        around.double(), expected, atol=0.02 if twice else 2e-5, rtol=torch.finfo(dtype).eps / 2
+    )
 
 
 @given(data=st.data(), dtype=dtypes, runs=runs, order=orders)
