@@ -7,8 +7,8 @@ import pytest
 import torch
 from tokenizers import normalizers, processors
 
+from lorahost.checkpoint.model_task import task_of
 from lorahost.checkpoint.pooling.pooler import PoolerConfig
-from lorahost.checkpoint.pooling.task import task_of
 from lorahost.engine.frontend.pooling_inputs import MAX_CHARACTERS, InputEncoder, check_lengths
 from lorahost.engine.interface import PoolingOptions
 from lorahost.engine.worker.pooling import pool

@@ -111,7 +111,7 @@ def test_loraxs_client_and_its_sources(server, sharded, tenants, prefix, tmp_pat
                 assert list(client.generate_stream(TEXT, **asked))[-1].generated_text == expected_text(
                     tenants, name
                 )
-            with pytest.raises(lorax.errors.ValidationError, match="merged_adapters"):
+            with pytest.raises(lorax.errors.ValidationError, match="No adapter is named 'a'"):
                 client.generate(
                     TEXT,
                     merged_adapters=lorax.types.MergedAdapters(ids=["a", "b"], weights=[1, 1], density=1),

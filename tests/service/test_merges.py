@@ -1,6 +1,7 @@
 """Merges in the service: made once, following their parts, within their limits, and under a name."""
 
 import asyncio
+import dataclasses
 import itertools
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -14,7 +15,6 @@ from lorahost.adapters.prepared import Preparation, open_prepared
 from lorahost.adapters.recipe import Recipe
 from lorahost.adapters.registry.maintenance import check
 from lorahost.adapters.registry.reader import Registry
-from lorahost.adapters.scaling import ScaledPreparation
 from lorahost.api.adapter_selection import select_adapter
 from lorahost.errors import AdapterRefused, Forbidden, InvalidRequest, StorageUnavailable, UnknownAdapter
 from lorahost.service.admission.ticket import Ticket
@@ -40,7 +40,7 @@ class MergingReplica(Replica):
 
     async def _prepare(self, src, label, scratch):
         if not isinstance(src, MergeJob):
-            return ScaledPreparation(**vars(await super()._prepare(src, label, scratch)), scaling=1.5)
+            return dataclasses.replace(await super()._prepare(src, label, scratch), scaling=1.5)
         self.jobs.append(src)
         await self.go.wait()
         if self.failures:

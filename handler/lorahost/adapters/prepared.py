@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lorahost.adapter_features import Feature, feature_of
+from lorahost.adapters.scaling import Scaling
 from lorahost.checkpoint.base_identity import BasePart
 from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
 from lorahost.errors import AdapterRefused, StorageError
@@ -100,6 +101,7 @@ class Preparation:
     # As in `records.Version`.
     depends_on: tuple[BasePart, ...] = ()
     source_hash: str | None = None
+    scaling: Scaling = None
 
 
 def peak_of(tensor: "Tensor") -> float:

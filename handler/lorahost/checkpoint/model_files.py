@@ -10,7 +10,7 @@ from typing import Any
 
 from lorahost.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, parse_manifest
 from lorahost.checkpoint.model_config import normalize_config, parse_config
-from lorahost.checkpoint.pooling.task import MODULES_FILE, task_of
+from lorahost.checkpoint.model_task import MODULES_FILE, task_of
 from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
 from lorahost.errors import CheckpointError, SettingsError, StorageError, safe_repr
 from lorahost.settings import FAST_LOADER, Settings

@@ -10,9 +10,9 @@ from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import Preparation, PreparedAdapter
 from lorahost.checkpoint.model_config import normalize_config, quantisation_method
 from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.checkpoint.model_task import CLASSIFIER_SUFFIX, architecture_of
 from lorahost.checkpoint.pooling.base_pooler import read_base_pooler
 from lorahost.checkpoint.pooling.describe import describe_pooler
-from lorahost.checkpoint.pooling.task import CLASSIFIER_SUFFIX, architecture_of
 from lorahost.checkpoint.verify import check_folder, serving_dtype
 from lorahost.commands.adapter_judge import AdapterJudge, Verdict, rows_of
 from lorahost.commands.check_instance import Instance, memory_rows, what_will_not_fit

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorahost.checkpoint.pooling.task import CLASSIFIER_SUFFIX, architecture_of
+from lorahost.checkpoint.model_task import CLASSIFIER_SUFFIX, architecture_of
 from lorahost.checkpoint.verify import check_folder
 from lorahost.deploy.deploy_error import DeployError
 from lorahost.deploy.hub_access import container_token, hub_access

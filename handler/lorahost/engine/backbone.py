@@ -7,7 +7,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from lorahost.checkpoint.layout import is_encoder
 from lorahost.checkpoint.model_files import HEAD_FILE
-from lorahost.checkpoint.pooling.task import CLASSIFIER_SUFFIX, MODULES_FILE, architecture_of
+from lorahost.checkpoint.model_task import CLASSIFIER_SUFFIX, MODULES_FILE, architecture_of
 from lorahost.storage.interfaces import disk_errors
 from lorahost.text import Json
 

@@ -99,7 +99,7 @@ def _prepare(folder: Path, base: BaseCheckpoint, max_size: int) -> Preparation:
         files=files,
         task=base.task,
     )
-    return Preparation(prepared, findings, parsed.warnings)
+    return Preparation(prepared, findings, parsed.warnings, scaling=parsed.scaling)
 
 
 def _describe(parts: AdapterTensors) -> list[tuple[str, str]]:

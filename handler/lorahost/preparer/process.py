@@ -26,8 +26,7 @@ from lorahost.errors import safe_repr
 from lorahost.logs import configure_logging
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint, open_base
 from lorahost.preparer.identify_base import identify_base
-from lorahost.preparer.merge.source_scaling import with_scaling
-from lorahost.preparer.prepare import prepare_fetched
+from lorahost.preparer.prepare import prepare_adapter, prepare_fetched
 from lorahost.processes.fork_server import Ready
 from lorahost.processes.imports import gc_paused, hide_broken_packages
 from lorahost.processes.lifetime import die_with_parent
@@ -107,7 +106,13 @@ def _stage_and_prepare(config: PreparerConfig) -> tuple[BaseCheckpoint | None, d
         staging = None if config.is_staged else pool.submit(config.model.stage, config.staged)
         fetches = {
             name: pool.submit(
-                fetch_adapter, src, config.scratch, max_size=size, label=labels[name], fill_hub_cache=True
+                fetch_adapter,
+                src,
+                config.scratch,
+                max_size=size,
+                label=labels[name],
+                fill_hub_cache=True,
+                may_pool=config.model.task.pools,
             )
             for name, src in sources.items()
         }
@@ -122,12 +127,9 @@ def _stage_and_prepare(config: PreparerConfig) -> tuple[BaseCheckpoint | None, d
         with gc_paused():
             base = open_base(config.settings, config.model, config.staged)
         return base, {
-            name: _prepare_source(fetch.result(), base, size, labels[name]) for name, fetch in fetches.items()
+            name: prepare_fetched(fetch.result(), base, max_size=size, label=labels[name])
+            for name, fetch in fetches.items()
         }
-
-
-def _prepare_source(folder: Path, base: BaseCheckpoint, max_size: int, label: str) -> Preparation:
-    return with_scaling(prepare_fetched(folder, base, max_size=max_size, label=label), folder, max_size)
 
 
 def run_job(job: PrepareJob, base: BaseCheckpoint, max_size: int) -> Preparation:
@@ -136,8 +138,7 @@ def run_job(job: PrepareJob, base: BaseCheckpoint, max_size: int) -> Preparation
         from lorahost.preparer.merge.make import make_merge
 
         return make_merge(job.src, base.layout, job.scratch, max_size=max_size)
-    folder = fetch_adapter(job.src, job.scratch, max_size=max_size, label=job.label)
-    return _prepare_source(folder, base, max_size, job.label)
+    return prepare_adapter(job.src, base, job.scratch, max_size=max_size, label=job.label)
 
 
 def _warm_up() -> None:

@@ -58,5 +58,10 @@ def adapter_limits(
         needed = ranks_needed((adapter.header() for adapter in adapters), layout)
         reserved = GpuMemory(settings, model, layout, gpus).fit(reserved, needed)
     return AdapterLimits(
-        layout, reserved, dtype, settings.trust_adapter_code, unsupported_by_settings(settings, layout)
+        layout,
+        reserved,
+        dtype,
+        settings.trust_adapter_code,
+        unsupported_by_settings(settings, layout),
+        model.task,
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lorahost.adapters.records import UPLOAD, is_name
 from lorahost.adapters.sources import file_names
 from lorahost.adapters.sources.fetch import MAX_DEPTH, module_entries
-from lorahost.checkpoint.pooling.task import MODULES_FILE
+from lorahost.checkpoint.model_task import MODULES_FILE
 from lorahost.errors import Forbidden, MissingFile, SettingsError, StorageError, safe_repr
 from lorahost.settings import Settings
 from lorahost.storage import FileEntry, Source, Storage, open_source, open_storage

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from lorahost.checkpoint.model_task import MODULES_FILE
 from lorahost.checkpoint.pooling.file_names import (
     CONFIG_FILE,
     LABEL_FILES,
@@ -11,7 +12,6 @@ from lorahost.checkpoint.pooling.file_names import (
     MODULE_WEIGHTS,
     TRANSFORMER_FILES,
 )
-from lorahost.checkpoint.pooling.task import MODULES_FILE
 from lorahost.errors import AdapterRefused
 
 

@@ -1,1 +1,1 @@
-"""Models that embed or classify: which task one has, and what turns its hidden states into a result."""
+"""Models that embed or classify: what turns their hidden states into a result."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorahost.checkpoint.model_files import ModelFiles
+from lorahost.checkpoint.model_task import CLASSIFIER_SUFFIX, architecture_of
 from lorahost.checkpoint.pooling.backbone import Backbone, read_backbone
 from lorahost.checkpoint.pooling.config_files import validated
 from lorahost.checkpoint.pooling.head_tensors import read_head_tensors
@@ -19,7 +20,6 @@ from lorahost.checkpoint.pooling.sentence_config import (
 )
 from lorahost.checkpoint.pooling.sentence_modules import WeightsReader, read_modules
 from lorahost.checkpoint.pooling.stack import LayerStack
-from lorahost.checkpoint.pooling.task import CLASSIFIER_SUFFIX, architecture_of
 from lorahost.checkpoint.safetensors_io import read_header, read_tensor
 from lorahost.errors import CheckpointError, StorageError, StorageUnavailable
 from lorahost.storage.folder import FolderStorage

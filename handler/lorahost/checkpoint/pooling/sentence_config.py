@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints
 
+from lorahost.checkpoint.model_task import MODULES_FILE
 from lorahost.checkpoint.pooling.backbone import Backbone
 from lorahost.checkpoint.pooling.config_files import read_config, read_value, validated
 from lorahost.checkpoint.pooling.file_names import MAX_MODULES, MODEL_FILE, TRANSFORMER_FILES
-from lorahost.checkpoint.pooling.task import MODULES_FILE
 from lorahost.errors import CheckpointError, safe_repr
 
 MAX_PROMPTS = 256

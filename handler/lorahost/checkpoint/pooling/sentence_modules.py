@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from lorahost.checkpoint.model_task import MODULES_FILE
 from lorahost.checkpoint.pooling.config_files import read_config
 from lorahost.checkpoint.pooling.file_names import CONFIG_FILE, MODULE_WEIGHTS
 from lorahost.checkpoint.pooling.pooler import LayerKind, PoolerLayer, PoolingMode
 from lorahost.checkpoint.pooling.sentence_config import Module, SentenceConfig, torch_class
 from lorahost.checkpoint.pooling.stack import LayerStack
-from lorahost.checkpoint.pooling.task import MODULES_FILE
 from lorahost.errors import CheckpointError, safe_repr
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lorahost.adapters.sources.file_names import ENCODER_VOCABULARY, PEFT, VOCABULARY
 from lorahost.adapters.text_files import read_json, read_optional_json
+from lorahost.checkpoint.model_task import MODULES_FILE
 from lorahost.checkpoint.pooling.file_names import CONFIG_FILE, MODEL_FILE
-from lorahost.checkpoint.pooling.task import MODULES_FILE
 from lorahost.errors import SettingsError
 from lorahost.tasks import Task
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lorahost.adapters.sources.file_names import is_module_file
+from lorahost.checkpoint.model_task import MODULES_FILE
 from lorahost.checkpoint.pooling.backbone import Backbone, read_backbone
 from lorahost.checkpoint.pooling.base_pooler import cross_encoder, padding_to_skip, sentence_embedder
 from lorahost.checkpoint.pooling.config_files import read_config
@@ -23,7 +24,6 @@ from lorahost.checkpoint.pooling.sentence_config import (
 )
 from lorahost.checkpoint.pooling.sentence_modules import read_modules
 from lorahost.checkpoint.pooling.stack import LayerStack
-from lorahost.checkpoint.pooling.task import MODULES_FILE
 from lorahost.errors import AdapterRefused, CheckpointError, safe_repr
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
 from lorahost.preparer.convert.parsed_adapter import ParsedAdapter

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lorahost.adapters.text_files import read_optional_json
+from lorahost.checkpoint.model_task import CLASSIFIER_SUFFIX, MODULES_FILE
 from lorahost.checkpoint.pooling.file_names import MODEL_FILE
-from lorahost.checkpoint.pooling.task import CLASSIFIER_SUFFIX, MODULES_FILE
 from lorahost.errors import AdapterRefused, safe_repr
 from lorahost.tasks import Task
 from lorahost.text import Json

@@ -90,7 +90,7 @@ def _fit_tuning(layer: ParsedLayer, parsed: ParsedAdapter) -> dict[str, Tensor]:
     if layer.pair and (parts or all(map(peak_of, layer.pair))):
         parts["a"], parts["b"] = layer.pair
     elif layer.pair:
-        parsed.note("Dropped", "pairs that are all zero")
+        parsed.note_zero_pairs()
     for part, scale in (("input_scale", layer.input_scale), ("output_scale", layer.output_scale)):
         if scale is not None and (scale != 1).any():
             parts[part] = scale

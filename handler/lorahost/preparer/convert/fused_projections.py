@@ -25,10 +25,10 @@ def match_fusion(parsed: ParsedAdapter, base: BaseCheckpoint) -> None:
             rows = members(base.layout, fused) or {}
             if fused in base.layout.modules and rows.keys() & parsed.layers.keys():
                 parsed.add(_fuse([parsed.layers.pop(name, None) for name in rows], fused, rows, base))
-                parsed.note("Converted", f"{', '.join(parts)} to this base's fused {leaf}")
+                parsed.note_conversion(f"{', '.join(parts)} to this base's fused {leaf}")
             elif fused not in base.layout.modules and fused in parsed.layers:
                 _split(parsed.layers.pop(fused), rows, parsed, base)
-                parsed.note("Converted", f"the fused {leaf} to this base's {', '.join(parts)}")
+                parsed.note_conversion(f"the fused {leaf} to this base's {', '.join(parts)}")
 
 
 def _split(layer: ParsedLayer, rows: dict[str, int], parsed: ParsedAdapter, base: BaseCheckpoint) -> None:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from lorahost.adapters.scaling import Scaling
 from lorahost.errors import AdapterRefused, safe_repr
 from lorahost.preparer.convert.module_names import ModuleRef
 
@@ -83,6 +84,8 @@ class ParsedAdapter:
     # Rows for the table of `lorahost check`
     findings: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Only the reader of PEFT's LoRA finds a number, which any later change to the pairs takes back.
+    scaling: Scaling = "converted"
     # Of a classifier with transformers' head: all of that head's parameters, by name.
     head: dict[str, Tensor] | None = None
 
@@ -98,6 +101,16 @@ class ParsedAdapter:
     def note(self, topic: str, text: str) -> None:
         if (topic, text) not in self.findings:
             self.findings.append((topic, text))
+
+    def note_conversion(self, text: str) -> None:
+        self.note("Converted", text)
+        if self.scaling != "in_head":
+            self.scaling = "converted"
+
+    def note_zero_pairs(self) -> None:
+        self.note("Dropped", "pairs that are all zero")
+        if self.scaling not in ("in_head", "converted"):
+            self.scaling = "zero_pairs"
 
 
 def unused(key: str, reason: str, fix: str = "Remove it, or correct the config") -> AdapterRefused:

@@ -38,7 +38,7 @@ def subtract_initial_pairs(parsed: ParsedAdapter, base: BaseCheckpoint) -> None:
             basis = torch.linalg.qr(weight[:, : len(a)]).Q
             initial_a, initial_b = basis.T @ weight, basis * layer.scaling
         layer.pair = (torch.cat([a.float(), initial_a]), torch.cat([b, -initial_b], 1))
-        parsed.note("Converted", f"{method}, to a LoRA of twice the rank against the untouched base")
+        parsed.note_conversion(f"{method}, to a LoRA of twice the rank against the untouched base")
 
 
 def _principal_pair(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:

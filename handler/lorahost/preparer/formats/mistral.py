@@ -74,4 +74,4 @@ def reorder_rotary_rows(parsed: ParsedAdapter, base: BaseCheckpoint) -> None:
         if not layer.pair or layer.initialisation or any(extra is not None for extra in extras):
             raise unused(layer.path, "under Mistral's own names only plain LoRA is read", "Train with PEFT")
         layer.pair = (layer.pair[0], reordered(layer.pair[1]))
-    parsed.note("Converted", "Mistral's names, and the rotary order of the rows of wq and wk")
+    parsed.note_conversion("Mistral's names, and the rotary order of the rows of wq and wk")

@@ -53,7 +53,7 @@ def read_mlx(fields: dict[str, Any], tensors: dict[str, Tensor], resolver: Modul
     # MLX adapts the last layers, so the very last is always among them.
     check_depth(resolver.layout.modules, parsed.layers, "")
     _tie_head(parsed, resolver)
-    parsed.note("Converted", "MLX's transposed pairs")
+    parsed.note_conversion("MLX's transposed pairs")
     return parsed
 
 

@@ -15,13 +15,15 @@ from lorahost.preparer.formats.peft_targets import Targets
 
 def read_peft(config: PeftConfig, tensors: dict[str, Tensor], resolver: ModuleResolver) -> ParsedAdapter:
     parsed, targets = ParsedAdapter("PEFT", config.kind), Targets(config)
+    if config.peft_type == "LORA":
+        parsed.scaling = targets.common_scaling()
     saved = SavedLayers(targets, resolver.layout)
     read_tuner = {"LORA": _read_lora, "ADALORA": _read_adalora, "IA3": _read_ia3}[config.peft_type]
     is_plain = config.peft_type == "LORA" and not (
         config.use_dora or config.lora_bias or config.initialisation
     )
     if untrained := drop_zero_pairs(tensors, resolver, is_plain=is_plain):
-        parsed.note("Dropped", "pairs that are all zero")
+        parsed.note_zero_pairs()
     adapted = {ref.name for path in untrained if (ref := resolver.find(path))}
     for name, group in group_tensors(tensors, resolver).items():
         if group.ref.module.kind == "experts":

@@ -63,6 +63,10 @@ def read_with_head(
         if name not in original and getattr(own.layers.get(module), parameter, None) is None:
             raise _random(name)
     subtract_initial_pairs(own, replace(base, layout=layout, read_weight=read_original))
+    if any(
+        one.pair or one.input_scale is not None or one.output_scale is not None for one in own.layers.values()
+    ):
+        parsed.scaling = "in_head"
     parsed.head = {}
     for name in modules:
         layer = own.layers.get(name)

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import regex
 
@@ -74,6 +74,13 @@ class Targets:
     def scaling(self, names: Sequence[str], rank: int) -> float:
         alpha = self._first(self.config.alpha_pattern, names, self.config.lora_alpha)
         return alpha / (math.sqrt(rank) if self.config.use_rslora else rank)
+
+    def common_scaling(self) -> float | Literal["several"]:
+        config = self.config
+        patterns = ((config.alpha_pattern, config.lora_alpha), (config.rank_pattern, config.r))
+        if any(value != usual for pattern, usual in patterns for value in pattern.values()):
+            return "several"
+        return self.scaling([], config.r)
 
     def _excludes(self, name: str) -> bool:
         excluded = self.config.exclude_modules or []

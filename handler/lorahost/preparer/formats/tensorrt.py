@@ -41,7 +41,7 @@ def read_tensorrt(config_file: Path, weights_file: Path, resolver: ModuleResolve
         longest = max(longest, _read_pair(layer, row, rank))
     if longest != weights.shape[1]:
         raise _other_model(f"Its rows hold {weights.shape[1]:,} values, and the longest pair has {longest:,}")
-    parsed.note("Converted", "TensorRT-LLM's packed rows")
+    parsed.note_conversion("TensorRT-LLM's packed rows")
     return parsed
 
 

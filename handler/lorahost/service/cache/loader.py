@@ -14,7 +14,6 @@ from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.merge_job import MergeJob
 from lorahost.adapters.prepared import Preparation, PreparedAdapter
 from lorahost.adapters.records import Version
-from lorahost.adapters.scaling import ScaledPreparation
 from lorahost.adapters.sources.discovery import AdapterListing, find_at
 from lorahost.checkpoint.base_identity import BaseIdentity
 from lorahost.errors import (
@@ -86,7 +85,7 @@ class CacheLoader:
             base=self.base,
             depends_on=preparation.depends_on,
             source_hash=preparation.source_hash,
-            scaling=preparation.scaling if isinstance(preparation, ScaledPreparation) else None,
+            scaling=preparation.scaling,
         )
 
     async def again_from_source(self, src: str, label: str, digest: str) -> None:
