@@ -10,6 +10,7 @@ BENCHMARKS = {
     "throughput": "8 adapters in a batch of 16, beside stock vLLM and PEFT",
     "workloads": "popularity, ranks, long prompts and long outputs",
     "features": "the cost of DoRA and each other adapter feature",
+    "embeddings": "8 adapters on all-MiniLM-L6-v2, beside stock vLLM and sentence-transformers",
     "threads": "threads and allocator on the CPU",
     "overhead": "the HTTP layer's own cost",
     "scrape": "the time of /metrics, beside stock vLLM",
