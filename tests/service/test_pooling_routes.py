@@ -268,10 +268,7 @@ async def test_replies_have_the_fields_of_vllms_own_classes(serve):
         reply = await post(replica, path, POOLING_ROUTES[path])
         read = kind.model_validate(reply)
         assert not read.model_extra
-        assert (
-            read.model_dump(exclude={"usage": {"prompt_tokens_details", "completion_tokens_details"}})
-            == reply
-        )
+        assert read.model_dump() == reply
 
 
 @pytest.mark.parametrize("path", POOLING_ROUTES)

@@ -121,5 +121,6 @@ async def _adapters_named(call: Call, body: bytes) -> list[str]:
     with suppress(LorahostError):
         chosen = select_adapter(call, fields)
         refs = chosen if isinstance(chosen, list) else [chosen]
-        return [name for ref in refs if ref for name in readings(ref.name)]
+        named = (name for ref in refs if ref for name in (ref.recipe.ids if ref.recipe else [ref.name]))
+        return [reading for name in named for reading in readings(name)]
     return []

@@ -195,5 +195,11 @@ def _listing(runner: PoolingRunner, prefix: str, data: object, tokens: int) -> J
         "created": int(time.time()),
         "model": runner.selection.name,
         "data": data,
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
+        "usage": {
+            "prompt_tokens": tokens,
+            "total_tokens": tokens,
+            "completion_tokens": 0,
+            "prompt_tokens_details": None,
+            "completion_tokens_details": None,
+        },
     }
