@@ -196,7 +196,7 @@ def test_lorahost_batch(tmp_path):
         {"inputs": "Hello", "parameters": {"max_new_tokens": 1}},
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    flags = ("--dtype", "float32", "--lora-adapters", f"trained={rerankers.reranker('trained')}")
+    flags = ("--dtype", "float32", "--lora-modules", f"trained={rerankers.reranker('trained')}")
     lorahost("batch", bases.ms_marco(), tmp_path / "in.jsonl", tmp_path / "out.jsonl", *flags, status=1)
     of_djl, of_openai, failed = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert_close(of_djl, logits_of("trained").sigmoid()[:, None])
