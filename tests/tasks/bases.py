@@ -63,6 +63,16 @@ def xlm_roberta(folder):
 
 
 @kept
+def llama_with_head(folder):
+    _with_head(llama(), folder, pad_token_id=EOS)
+
+
+@kept
+def xlm_roberta_with_head(folder):
+    _with_head(xlm_roberta(), folder)
+
+
+@kept
 def modernbert(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(minilm() / "tokenizer.json"),
@@ -92,6 +102,14 @@ def qwen3(folder):
         prompts = {"query": "Instruct: Find the passage that answers this\nQuery:", "document": ""}
         SentenceTransformer(modules=parts, prompts=prompts).save(str(folder), create_model_card=False)
     edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"])
+
+
+def _with_head(source, folder, **changes):
+    torch.manual_seed(0)
+    labels = dict(enumerate(["entailment", "neutral", "contradiction"]))
+    kind = transformers.AutoModelForSequenceClassification
+    kind.from_pretrained(source, id2label=labels, **changes).save_pretrained(folder)
+    _tokenizer_of(source).save_pretrained(folder)
 
 
 def _tokenizer_of(folder):

@@ -1,4 +1,4 @@
-"""SEQ_CLS adapters on bases that have no head, and PEFT's logits."""
+"""SEQ_CLS adapters with heads of their own, and PEFT's logits."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -32,8 +32,9 @@ RECIPES = {
     # Its tokenizer has a new token for padding, and its embedding a new row.
     "padded": Recipe(("no", "yes"), "single_label_classification", 8, trained=True),
 }
-_ENCODERS = ("bert", "masked_bert", "minilm", "xlm_roberta", "modernbert")
-NAMES = {"llama": tuple(RECIPES)} | dict.fromkeys(_ENCODERS, ("stars", "spam", "topic", "tags"))
+WITH_HEAD = ("llama_with_head", "xlm_roberta_with_head")
+_OTHERS = ("bert", "masked_bert", "minilm", "xlm_roberta", "modernbert", *WITH_HEAD)
+NAMES = {"llama": tuple(RECIPES)} | dict.fromkeys(_OTHERS, ("stars", "spam", "topic", "tags"))
 PAD = "[PAD]"
 
 
@@ -41,6 +42,17 @@ PAD = "[PAD]"
 class Classifier:
     model: torch.nn.Module
     tokenizer: transformers.PreTrainedTokenizerBase
+
+    @property
+    def labels(self):
+        return [label for _, label in sorted(self.model.config.id2label.items())]
+
+    def activated(self, logits):
+        """As transformers' pipeline reports them."""
+        problem_type = self.model.config.problem_type
+        if problem_type == "regression":
+            return logits
+        return logits.sigmoid() if problem_type == "multi_label_classification" else logits.softmax(-1)
 
     @torch.no_grad()
     def logits(self, inputs):
@@ -60,13 +72,15 @@ def classifier(folder, base, name):
         id2label=dict(enumerate(recipe.labels)),
         label2id={label: number for number, label in enumerate(recipe.labels)},
         problem_type=recipe.problem_type,
+        ignore_mismatched_sizes=True,
     )
     if name == "padded":
         tokenizer.add_special_tokens({"pad_token": PAD})
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     elif recipe.trained and not tokenizer.pad_token:
         tokenizer.pad_token = tokenizer.eos_token
-    model.config.pad_token_id = tokenizer.pad_token_id
+    if tokenizer.pad_token:
+        model.config.pad_token_id = tokenizer.pad_token_id
     config = peft.LoraConfig(
         task_type="SEQ_CLS",
         r=recipe.rank,
@@ -92,9 +106,7 @@ def classifier(folder, base, name):
 def load(base_folder, folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     own = {key: getattr(config, key) for key in ("id2label", "label2id", "problem_type")}
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        base_folder, dtype=torch.float32, attn_implementation="eager", **own
-    )
+    model = _load_base(base_folder, ignore_mismatched_sizes=True, **own)
     model.resize_token_embeddings(config.vocab_size, mean_resizing=False)
     model.config.pad_token_id = config.pad_token_id
     has_tokenizer = (folder / "tokenizer.json").exists()
@@ -104,12 +116,14 @@ def load(base_folder, folder):
 
 @cache
 def reference(base, name):
-    return load(getattr(bases, base)(), classifier(base, name))
+    """None stands for the base."""
+    source = getattr(bases, base)()
+    if name:
+        return load(source, classifier(base, name))
+    return Classifier(_load_base(source), transformers.AutoTokenizer.from_pretrained(source))
 
 
-def activated(name, logits):
-    """As transformers' pipeline reports them."""
-    problem_type = RECIPES[name].problem_type
-    if problem_type == "regression":
-        return logits
-    return logits.sigmoid() if problem_type == "multi_label_classification" else logits.softmax(-1)
+def _load_base(folder, **changes):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", **changes
+    )
