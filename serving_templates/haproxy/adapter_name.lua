@@ -133,7 +133,13 @@ local function read_headers(txn)
 end
 
 -- /lora/NAME is followed by one of the tokenizer's three routes, or by a route under /v1.
+local POOLING_ROUTES = { embed = true, predict = true, similarity = true, classify = true, score = true, rerank = true }
+
 local function from_path(path)
+    local name, route = path:match("^/lora/(.+)/(%l+)$")
+    if POOLING_ROUTES[route] then
+        return (route == "score" and name:match("^(.+)/v1$")) or (route == "rerank" and name:match("^(.+)/v[12]$")) or name
+    end
     return path:match("^/lora/(.+)/%a*tokenize[%a_]*$") or path:match("^/lora/(.+)/v1/")
 end
 

@@ -97,6 +97,20 @@ def test_the_files_are_valid_as_they_are_shipped():
     Haproxy((TEMPLATE / "replicas.cfg").read_text()).check()
 
 
+POOLING_ROUTES = (
+    "/v1/embeddings",
+    "/embed",
+    "/predict",
+    "/similarity",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+)
+
+
 def ways_to_name(name):
     """Each as a path, a body and headers. `other` is an adapter that is named with less precedence."""
     messages = [{"role": "user", "content": 'A "long" prompt\\ with {"model": "other"} in it. ' * 15_000}]
@@ -106,7 +120,14 @@ def ways_to_name(name):
         (path, {"model": name}, {})
         for path in ("/v1/completions", "/v1/chat/completions", "/predictions/lmi")
     )
-    for path in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"):
+    for path in (
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/tokenize",
+        "/detokenize",
+        *POOLING_ROUTES,
+    ):
         yield path, {"model": name}, {}
         yield f"/lora/{quote(name)}{path}?adapter=other", {"model": "other"}, {}
     yield "/lora/other/v1/completions", {}, {IDENTIFIER: in_header}

@@ -279,7 +279,14 @@ def test_the_description_of_the_routes_is_valid_openapi(server):
     described = server.call("GET", "/openapi.json").json()
     openapi_spec_validator.validate(described)
     update = described["paths"]["/adapters/{name}/update"]["post"]
-    assert [one["name"] for one in update["parameters"]] == ["name", "src", "preload", "pin", "traffic"]
+    assert [one["name"] for one in update["parameters"]] == [
+        "name",
+        "src",
+        "merged_adapters",
+        "preload",
+        "pin",
+        "traffic",
+    ]
     assert "max_new_tokens" in described["components"]["schemas"]["Parameters"]["properties"]
 
 

@@ -163,7 +163,7 @@ PoolingInput = str | tuple[str, str] | list[int]
 
 @dataclass(frozen=True)
 class PoolingOptions:
-    """How the inputs of one call to embed or classify become tokens."""
+    """How the inputs of one call to embed or classify become tokens, and then results."""
 
     # Without it, an input that is too long is refused.
     truncate: bool = True
@@ -174,6 +174,8 @@ class PoolingOptions:
     # One of the pooler's prompts, in place of its default.
     prompt_name: str | None = None
     add_special_tokens: bool = True
+    # Whether to leave out a last layer that normalises.
+    unnormalized: bool = False
 
 
 class Pooled(NamedTuple):

@@ -19,10 +19,6 @@ ActivationRule = Literal["by_labels", "stated"]
 _SMALLEST_NORM = 1e-12
 
 
-def ends_normalized(pooler: PoolerConfig) -> bool:
-    return bool(pooler.layers) and pooler.layers[-1].kind == "normalize"
-
-
 def normalized(rows: Floats) -> Floats:
     """Each row at length 1. A row of zeros stays as it is."""
     import numpy

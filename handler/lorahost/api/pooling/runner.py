@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from lorahost.api.call import Call
@@ -15,7 +15,6 @@ from lorahost.api.pooling.outputs import (
     Floats,
     activated,
     activation_of,
-    ends_normalized,
     normalized,
 )
 from lorahost.checkpoint.pooling.pooler import PoolerConfig
@@ -87,11 +86,11 @@ class PoolingRunner:
                     "that many at most."
                 )
             # Such a pooler has normalised them, which only a cut undoes.
-            by_default = normalizes_by_default or (dimensions and ends_normalized(pooler))
+            by_default = normalizes_by_default or (dimensions and pooler.ends_normalized)
             to_unit = by_default if asked is None else asked
             return lambda rows: normalized(rows[:, :dimensions]) if to_unit else rows[:, :dimensions]
 
-        return await self._run(inputs, options, plan)
+        return await self._run(inputs, replace(options, unnormalized=asked is False), plan)
 
     async def classify(
         self, inputs: Sequence[PoolingInput], options: PoolingOptions, activation: Activation | ActivationRule

@@ -1,21 +1,18 @@
 """Bodies with `inputs`: LMI's, and TGI's."""
 
-import asyncio
-from collections.abc import Coroutine, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from lorahost.api.call import Call, Framing
+from lorahost.api.leases import check_one_for_each, lease_listed, together
 from lorahost.api.protocols.lmi_tgi_parameters import Parameters
 from lorahost.api.protocols.lmi_tgi_responses import FAILED_LMI_STREAM, Completion, ResponseBuilder
 from lorahost.engine.interface import GenerationParams
-from lorahost.errors import InvalidRequest, safe_repr
+from lorahost.errors import InvalidRequest
 from lorahost.service.resolvers.resolver import AdapterRef
 from lorahost.service.service import Lease, Service
 from lorahost.text import Json
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,27 +54,22 @@ async def generate_text(
         return [[_completion(own, *pair, one) for one in params] for pair in zip(texts, prompts, strict=True)]
 
     async def complete(completions: list[Completion]) -> Json:
-        await _together(_collect(builder, completion) for completion in completions)
+        await together(_collect(builder, completion) for completion in completions)
         return await builder.whole(completions)
 
     async def with_own_adapter(text: str, ref: AdapterRef | None) -> tuple[Json, str]:
-        async with service.lease(ref, call.ticket, call.uses, call.sticky_key) as own:
-            if ref and own.has_own_formatters:
-                raise InvalidRequest(
-                    f"{safe_repr(ref.name)} has formatters of its own, which work on a whole request and its "
-                    "reply. Call it alone, not in a list of adapters."
-                )
+        async with lease_listed(service, call, ref) as own:
             return await complete((await begin(own, [text]))[0]), own.version or "base"
 
     if each:
-        pairs = await _together(with_own_adapter(*pair) for pair in zip(inputs, each, strict=True))
+        pairs = await together(with_own_adapter(*pair) for pair in zip(inputs, each, strict=True))
         call.answered_by([version for _, version in pairs])
         return [reply for reply, _ in pairs]
     begun = await begin(lease, inputs)
     if framing:
         await _stream(call, lease, framing, builder, begun[0][0])
         return None
-    replies = await _together(map(complete, begun))
+    replies = await together(map(complete, begun))
     return replies if is_list or route.in_array else replies[0]
 
 
@@ -101,25 +93,13 @@ async def _stream(
             await call.emit(framing, await lease.formatters.format_output(line))
 
 
-async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs the coroutines at once. The first failure cancels the rest, and is raised without a group."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(item) for item in work]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
-
-
 def _inputs(body: Json, each: list[AdapterRef | None] | None) -> list[str]:
     given = body.get("inputs")
     inputs: list[Any] = given if isinstance(given, list) else [given]
     if not inputs or not all(isinstance(text, str) and text for text in inputs):
         raise InvalidRequest("`inputs` must be a string that is not empty, or a list of such strings.")
-    if each and len(each) != len(inputs):
-        raise InvalidRequest(
-            f"`adapters` has {len(each)} names for {len(inputs)} inputs. Give one, or one for each."
-        )
+    if each:
+        check_one_for_each(each, len(inputs))
     return inputs
 
 

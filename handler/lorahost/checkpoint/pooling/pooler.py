@@ -65,6 +65,10 @@ class PoolerConfig(BaseModel):
     # What sentence-transformers' CrossEncoder applies to the logits, where the files name it.
     activation: Literal["identity", "sigmoid", "softmax"] | None = None
 
+    @property
+    def ends_normalized(self) -> bool:
+        return bool(self.layers) and self.layers[-1].kind == "normalize"
+
 
 @dataclass(frozen=True)
 class Pooler:
@@ -88,9 +92,12 @@ class Pooler:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         return cls(PoolerConfig.model_validate_json(header["__metadata__"]["lorahost"]), load(data))
 
-    def apply(self, pooled: "Tensor") -> "Tensor":
+    def apply(self, pooled: "Tensor", *, unnormalized: bool = False) -> "Tensor":
         """From pooled vectors [inputs, modes * hidden] to embeddings or logits [inputs, size]."""
-        for number, layer in enumerate(self.config.layers):
+        layers = self.config.layers
+        for number, layer in enumerate(
+            layers[:-1] if unnormalized and self.config.ends_normalized else layers
+        ):
             weight, bias = (self.tensors.get(f"{number}.{part}") for part in ("weight", "bias"))
             pooled = _apply_layer(layer, pooled, weight, bias)
         # sentence-transformers' `truncate_dim` cuts after all the layers.

@@ -45,18 +45,19 @@ class PoolingFrontend:
             encoded += await self._in_turn(partial(self._encoder.encode, inputs[turn], options, turn.start))
         modes = self.pooler.config.modes
         vectors = await submitter.pool([(one.ids, pooling_params(modes, one)) for one in encoded])
-        values = await self._apply_layers(pooled := torch.stack(vectors))
+        values = await self._apply_layers(pooled := torch.stack(vectors), options)
         # A layer such as tanh would hide an infinity.
         if not (values.isfinite().all() and pooled.isfinite().all()):
             raise GenerationFailed(OVERFLOWED)
         return Pooled(values, [len(one.ids) for one in encoded])
 
-    async def _apply_layers(self, pooled: Tensor) -> Tensor:
+    async def _apply_layers(self, pooled: Tensor, options: PoolingOptions) -> Tensor:
+        apply = partial(self.pooler.apply, unnormalized=options.unnormalized)
         products = sum(tensor.numel() for tensor in self.pooler.tensors.values())
         if products * len(pooled) <= _FEW_PRODUCTS:
-            return self.pooler.apply(pooled)
+            return apply(pooled)
         turns = pooled.split(max(1, _PRODUCTS_A_TURN // products))  # type: ignore[no-untyped-call]
-        return torch.cat([await self._in_turn(partial(self.pooler.apply, rows)) for rows in turns])
+        return torch.cat([await self._in_turn(partial(apply, rows)) for rows in turns])
 
     async def _in_turn(self, job: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self.llm.renderer._executor, job)
