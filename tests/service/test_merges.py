@@ -16,8 +16,16 @@ from lorahost.adapters.recipe import Recipe
 from lorahost.adapters.registry.maintenance import check
 from lorahost.adapters.registry.reader import Registry
 from lorahost.api.adapter_selection import select_adapter
-from lorahost.errors import AdapterRefused, Forbidden, InvalidRequest, StorageUnavailable, UnknownAdapter
+from lorahost.errors import (
+    AdapterRefused,
+    Conflict,
+    Forbidden,
+    InvalidRequest,
+    StorageUnavailable,
+    UnknownAdapter,
+)
 from lorahost.service.admission.ticket import Ticket
+from lorahost.service.cache import merge_claims
 from lorahost.tenants.directory import TenantDirectory
 from lorahost.tenants.keys import key_hash
 from lorahost.tenants.tenant import Tenant
@@ -307,3 +315,47 @@ async def test_a_tenant_names_and_sees_only_merges_of_its_own_adapters(start, tm
     assert "acme/given" in listing.text and "globex" not in listing.text
     with pytest.raises(Forbidden, match=r"^'acme/given' is a merge of adapters that this key may not call.$"):
         await replica.call("acme/given", tenant=ACME)
+
+
+async def test_a_tenants_change_to_a_merge_names_none_of_others_parts(start):
+    replica = await start("globex/secret")
+    for name in ("acme/given", "acme/trial"):
+        await replica.name(name, recipe("globex/secret"))
+    other = Recipe.read(recipe("globex/secret", weight=2))
+    await replica.admin.update("acme/given", other, preload=None, pin=None)
+    await replica.admin.update("acme/trial", other, preload=None, pin=None, traffic=1)
+    await replica.admin.unregister("globex/secret")
+    for change in (
+        lambda: replica.admin.update("acme/given", None, preload=True, pin=None, tenant=ACME),
+        lambda: replica.admin.update("acme/trial", None, preload=None, pin=None, traffic=9, tenant=ACME),
+        lambda: replica.admin.rollback("acme/given", tenant=ACME),
+        lambda: replica.admin.promote("acme/trial", ACME),
+    ):
+        with pytest.raises(Forbidden) as refusal:
+            await change()
+        assert "globex" not in str(refusal.value)
+
+
+async def test_another_recipe_with_the_current_digest_does_not_pass_for_no_change(start):
+    replica = await start("a")
+    held = Recipe.read(recipe(f"a@{replica.catalog.peek('a').current[:8]}", weight=2))
+    await replica.name("mix", recipe("a", weight=2))
+    await replica.update("a", "a2")
+    with pytest.raises(Conflict, match="cannot share the traffic"):
+        await replica.admin.update("mix", held, preload=None, pin=None, traffic=1)
+    assert await replica.call("mix") == "2 a2"
+    outcome = await replica.admin.update("mix", held, preload=None, pin=None)
+    assert "no rollback" in outcome.warnings[0] and await replica.call("mix") == "2 a"
+
+
+async def test_many_small_merges_do_not_push_out_anothers_large_one(start, monkeypatch):
+    monkeypatch.setattr(merge_claims, "MOST_MERGES", 4)
+    replica = await start("acme/a", "globex/a")
+    disk = replica.adapters.tiers.disk
+    with monkeypatch.context() as patched:
+        patched.setattr(disk, "size_of", lambda _digest: 10 * SIZE)
+        async with replica.merging(recipe("globex/a", weight=2), tenant=GLOBEX) as large:
+            pass
+    for weight in range(2, 10):
+        await replica.merged(recipe("acme/a", weight=weight), tenant=ACME)
+    assert large.version in disk and len(disk) == 2 + 4

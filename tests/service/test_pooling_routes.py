@@ -508,3 +508,13 @@ async def test_openapi_describes_the_bodies(start):
     schemas = (await (await start()).http("GET", "/openapi.json"))["components"]["schemas"]
     assert schemas["EmbeddingsBody"]["required"] == ["input"]
     assert {"type": "string"} in schemas["EmbedBody"]["properties"]["inputs"]["anyOf"]
+
+
+async def test_a_body_of_many_names_or_fields_is_refused_before_each_is_read(serve):
+    replica, fields = await serve("plain", max_choices=2), dict.fromkeys(map(str, range(300)))
+    for more, reason in (
+        ({"adapters": ["unit", "unit", 3]}, "3 names, and option.max_choices=2"),
+        (fields, "more than 256 fields"),
+        ({"parameters": fields}, "more than 256 fields"),
+    ):
+        assert reason in message(await post(replica, "/invocations", {"input": "a"} | more, 424))

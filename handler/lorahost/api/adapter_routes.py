@@ -61,7 +61,7 @@ async def update(service: Service, call: Call) -> None:
 
 async def promote(service: Service, call: Call) -> None:
     async with adapter_request(service, call) as request:
-        outcome = await service.adapters.admin.promote(request.given.name)
+        outcome = await service.adapters.admin.promote(request.given.name, call.tenant)
     await _done(call, request, "promoted", outcome)
 
 

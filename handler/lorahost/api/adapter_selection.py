@@ -1,5 +1,6 @@
 """Every way that a request can name an adapter, in order of precedence."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -36,14 +37,16 @@ async def resolve_endpoint_names(service: Service, call: Call, body: dict[str, A
         del body["model"]
 
 
-def select_adapter(call: Call | None, body: dict[str, Any]) -> AdapterRef | list[AdapterRef | None] | None:
+def select_adapter(
+    call: Call | None, body: dict[str, Any], max_choices: int = sys.maxsize
+) -> AdapterRef | list[AdapterRef | None] | None:
     """The adapter that the request names, or a list with one for each input. None is the base model.
 
     It takes `merged_adapters` out of the body, so that no protocol has to know it. Call it once for a body.
     """
     parameters = given if isinstance(given := body.get("parameters"), dict) else {}
     at_top, in_parameters = body.pop(_MERGED, None), parameters.pop(_MERGED, None)
-    named = _select_by_name(call, body)
+    named = _select_by_name(call, body, max_choices)
     if at_top is None and in_parameters is None:
         return named
     if at_top is not None and in_parameters is not None:
@@ -55,13 +58,21 @@ def select_adapter(call: Call | None, body: dict[str, Any]) -> AdapterRef | list
     return _with_source(merge, parameters) if at_top is None else merge
 
 
-def _select_by_name(call: Call | None, body: dict[str, Any]) -> AdapterRef | list[AdapterRef | None] | None:
+def _select_by_name(
+    call: Call | None, body: dict[str, Any], max_choices: int
+) -> AdapterRef | list[AdapterRef | None] | None:
     if call and (
         named := call.headers.get(IDENTIFIER) or call.arguments.get(IN_PATH) or call.arguments.get("adapter")
     ):
         return AdapterRef(named, as_component=bool(call.headers.get(IDENTIFIER)))
     adapters = body.get("adapters")
     if isinstance(adapters, list):
+        # Before any is read, as a body can hold millions.
+        if len(adapters) > max_choices:
+            raise InvalidRequest(
+                f"`adapters` has {len(adapters):,} names, and option.max_choices={max_choices} is the most "
+                "for one request. Split it, or raise that option."
+            )
         refs = [_named("adapters", name) for name in adapters]
         if refs:
             return refs[0] if len(refs) == 1 else refs

@@ -30,7 +30,8 @@ class Selection(NamedTuple):
 async def lease_selected(service: Service, call: Call, body: Json) -> AsyncIterator[Selection]:
     """Holds the adapter that the call names, or the base."""
     await resolve_endpoint_names(service, call, body)
-    chosen, call.sticky_key = select_adapter(call, body), sticky_key(call, body)
+    chosen = select_adapter(call, body, service.settings.max_choices)
+    call.sticky_key = sticky_key(call, body)
     one, each = (None, chosen) if isinstance(chosen, list) else (chosen, None)
     async with service.lease(one, call.ticket, call.uses, call.sticky_key, runs=not each) as lease:
         if lease.version:

@@ -153,10 +153,10 @@ class AdapterAdmin:
 
         if src is None:
             if preload:
-                await self._resolver.preload(name, planned.version(planned.current))
+                await self._preload(name, planned.version(planned.current), tenant)
             # No request is sent to a candidate that this server cannot serve.
             if traffic and planned.candidate and traffic > planned.traffic:
-                await self._resolver.preload(name, planned.version(planned.candidate))
+                await self._preload(name, planned.version(planned.candidate), tenant)
             record = await self._change(name, edit)
             about = record.current if traffic is None else record.candidate
             return Outcome(about, self._pin_warnings(record))
@@ -167,11 +167,11 @@ class AdapterAdmin:
             record = await self._change(name, lambda old: edit(old, version), version, tenant)
         return Outcome(version.digest, warnings + notes + self._pin_warnings(record))
 
-    async def promote(self, name: str) -> Outcome:
+    async def promote(self, name: str, tenant: Tenant | None = None) -> Outcome:
         seen = _existing(name, await self._catalog.latest(name))
         if seen.candidate is None:
             raise _no_candidate(name)
-        return await self._switch(name, seen, seen.candidate, "promotion")
+        return await self._switch(name, seen, seen.candidate, "promotion", tenant)
 
     async def rollback(self, name: str, version: str | None = None, tenant: Tenant | None = None) -> Outcome:
         """Goes to `version`; else drops the candidate; else swaps the current and the previous version."""
@@ -219,9 +219,13 @@ class AdapterAdmin:
         with self._tiers.using(digest):
             # Dropping a candidate must work, whatever state the current version is in.
             if digest != seen.current:
-                await self._resolver.preload(name, seen.version(digest))
+                await self._preload(name, seen.version(digest), tenant)
             await self._change(name, edit, tenant=tenant)
         return Outcome(digest, [])
+
+    async def _preload(self, name: str, version: Version, tenant: Tenant | None) -> None:
+        """With the caller's rights, as a merge that fails names its parts."""
+        await self._resolver.preload(name, version, tenant.owns if tenant else lambda _: True)
 
     async def _change(
         self,
@@ -287,10 +291,22 @@ def _updated(
             raise _no_candidate(name)
         return record if traffic is None else record.with_candidate(record.candidate, traffic), []
     added = record.adding(version)
+    # A name has one version for each digest, but two recipes that once gave it need not go on doing so.
+    replaces = version.digest in record.digests and record.version(version.digest).recipe != version.recipe
     if traffic is not None and version.digest == record.current:
+        if replaces:
+            raise Conflict(
+                f"This gives the digest of the current version of {safe_repr(name)}, whose recipe differs, "
+                "so the two cannot share the traffic. Update it without `traffic`."
+            )
         return added, ["These weights are the current version already, so no rollout has begun."]
     dropped = [digest for digest in [record.candidate] if digest and digest != version.digest]
     warnings = [f"The rollout of candidate {digest[:12]} has ended." for digest in dropped]
+    if replaces:
+        warnings.append(
+            f"Version {version.digest[:12]} had this digest and another recipe. It is replaced, so no "
+            "rollback reaches it."
+        )
     if traffic is None:
         return added.switched_to(version.digest), warnings
     return added.with_candidate(version.digest, traffic), warnings

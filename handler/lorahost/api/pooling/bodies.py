@@ -19,6 +19,7 @@ from lorahost.text import Json
 # `adapter_selection` reads these, in the body and in its `parameters`.
 _NAMING_FIELDS = ("model", "adapters", "merged_adapters", "user")
 _NAMING_PARAMETERS = ("adapter_id", "adapter_source", "merged_adapters")
+_MOST_FIELDS = 256
 
 
 def given_fields(body: Json) -> Json:
@@ -26,6 +27,9 @@ def given_fields(body: Json) -> Json:
     parameters = body.get("parameters")
     if not isinstance(parameters, dict | None):
         raise InvalidRequest("`parameters` must be an object.")
+    # Before any is read, as a body can hold millions.
+    if len(body) + len(parameters or ()) > _MOST_FIELDS:
+        raise InvalidRequest(f"The body has more than {_MOST_FIELDS} fields. Remove those that are not read.")
     if body.get("stream") not in (None, False):
         raise InvalidRequest("Embeddings and scores are not streamed. Remove `stream`.")
     fields = _without(body, (*_NAMING_FIELDS, "parameters", "stream"))

@@ -57,7 +57,9 @@ async def answer_any(service: Service, call: Call, body: Json, *, prefers_tei: b
 
 async def _answer(service: Service, call: Call, body: Json, choose: Callable[[Json], Operation]) -> None:
     # Selecting takes a merge out of `parameters`, and empty ones would pass for InferenceClient's.
-    naming = {name: dict(value) if isinstance(value, dict) else value for name, value in body.items()}
+    naming = body.copy()
+    if isinstance(parameters := body.get("parameters"), dict):
+        naming["parameters"] = parameters.copy()
     async with lease_selected(service, call, naming) as selection:
         lease = selection.lease
         body = await lease.formatters.format_input(body, lease.session.tokenizer)

@@ -41,8 +41,14 @@ class MergeClaims:
         self._kept[digest] = _Kept(tenant, size)
         self._tiers.claim(Claim(digest, EvictionCost.STORED))
         while len(self._kept) > 1 and (self._sizes.total() > self._limit or len(self._kept) > MOST_MERGES):
-            others = (one for one in self._kept if one != digest)
-            self._release(max(others, key=lambda one: self._sizes[self._kept[one].tenant]))
+            self._release(self._next_to_go(digest))
+
+    def _next_to_go(self, newest: str) -> str:
+        """The least recently used merge of the tenant that has most of what ran out: bytes, or places."""
+        is_too_large = self._sizes.total() > self._limit
+        taken = self._sizes if is_too_large else Counter(kept.tenant for kept in self._kept.values())
+        others = (one for one in self._kept if one != newest)
+        return max(others, key=lambda one: taken[self._kept[one].tenant])
 
     def _release(self, digest: str) -> None:
         kept = self._kept.pop(digest)

@@ -175,9 +175,9 @@ class Resolver:
         store = self._settings.adapter_store
         return await self._listing.join("", partial(list_store, store)) if store else []
 
-    async def preload(self, name: str, version: Version) -> None:
+    async def preload(self, name: str, version: Version, may_use: MayUse = lambda _: True) -> None:
         """Reads a version of a registered name into host memory, or raises why it cannot be served."""
-        digest, refetch = await self._served(name, version)
+        digest, refetch = await self._served(name, version, None, may_use)
         async with self._tiers.in_host(digest, refetch) as loaded:
             # So that routers hear of it before its first call.
             loaded.note_name(name)
