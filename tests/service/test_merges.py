@@ -359,3 +359,13 @@ async def test_many_small_merges_do_not_push_out_anothers_large_one(start, monke
     for weight in range(2, 10):
         await replica.merged(recipe("acme/a", weight=weight), tenant=ACME)
     assert large.version in disk and len(disk) == 2 + 4
+
+
+async def test_an_update_pins_both_of_two_merges_that_have_come_to_differ(start):
+    replica = await start("a", max_loras=3)
+    held = recipe(f"a@{replica.catalog.peek('a').current[:8]}", weight=2)
+    await replica.name("follows", recipe("a", weight=2), pin=True)
+    await replica.name("held", held, pin=True)
+    await replica.update("a", "a2")
+    await replica.http("POST", "/adapters/follows/update", body={"merged_adapters": recipe("a", weight=2)})
+    await until(lambda: sorted(replica.engine.pinned[0]) == ["2 a", "2 a2"])
