@@ -40,7 +40,7 @@ def encoder(tokenizer=None, **changes):
 
 
 def ids_of(own, given, **options):
-    return own.encode([given], PoolingOptions(**options))[0].ids
+    return own.encode([given], PoolingOptions(**options), 0, {})[0].ids
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -54,7 +54,7 @@ def test_texts_and_pairs_are_cut_as_transformers_cuts_them(kind, side):
         ]
         limit, special = draw.randint(6, 30), draw.random() < 0.8
         options = PoolingOptions(truncation_side=side, max_tokens=limit, add_special_tokens=special)
-        (found,) = own.encode([tuple(texts) if texts[1:] else texts[0]], options)
+        (found,) = own.encode([tuple(texts) if texts[1:] else texts[0]], options, 0, {})
         expected = reference(*texts, truncation=True, max_length=limit, add_special_tokens=special)
         assert found.ids == expected["input_ids"], (texts, limit)
         types = expected.get("token_type_ids", [])
@@ -71,10 +71,10 @@ def test_case_is_lowered_as_by_the_tokenizers_own_normalizer():
 
 def test_prompts():
     own = encoder(prompts={"q": "ab ", "none": ""}, default_prompt="q", include_prompt=False)
-    (found,) = own.encode(["cd"], PoolingOptions())
+    (found,) = own.encode(["cd"], PoolingOptions(), 0, {})
     assert (found.ids, found.skipped) == (own.tokenizer("ab cd")["input_ids"], len(["[CLS]", "a", "##b"]))
     assert ids_of(own, "cd", prompt_name="none") == own.tokenizer("cd")["input_ids"]
-    assert own.encode([[2, 9]], PoolingOptions()) == [([2, 9], 0, None)]
+    assert own.encode([[2, 9]], PoolingOptions(), 0, {}) == [([2, 9], 0, None)]
     with pytest.raises(InvalidRequest, match=r"no prompt named 'd'.*q, none"):
         ids_of(own, "cd", prompt_name="d")
 
@@ -83,6 +83,14 @@ def test_a_decoder_is_read_at_its_last_token_that_is_no_padding():
     own = encoder(make_tokenizer(), pad_token_id=EOS)
     assert ids_of(own, [EOS, 5, EOS, EOS]) == [EOS, 5]
     assert ids_of(own, [EOS, EOS]) == [EOS]
+
+
+def test_a_query_is_tokenised_once_for_all_parts_of_a_call():
+    own, ids = encoder(), {"query": [7], "earlier": [8]}
+    assert (
+        own.encode([("query", "b")], PoolingOptions(), 1, ids)[0].ids == own.tokenizer("c", "b")["input_ids"]
+    )
+    assert ids.keys() == {"query", "b"}
 
 
 def test_refusals():

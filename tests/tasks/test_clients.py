@@ -89,6 +89,13 @@ class TestEmbedder:
         (whole,) = create(model="trained", input=LONG, extra_body={"truncate_prompt_tokens": -1}).data
         assert_close([whole.embedding], embeddings_of("trained", [LONG]))
 
+    def test_normalize_false_leaves_out_the_models_last_module(self, server):
+        model = embedders.reference("minilm", "trained")
+        expected = model[1](model[0](model.preprocess(DOCUMENTS)))["sentence_embedding"].detach()
+        client = InferenceClient(f"{server.url}/?adapter=trained", token=KEY)
+        assert_close(client.feature_extraction(DOCUMENTS, normalize=False), expected)
+        assert expected.norm(dim=1).min() > 1.1
+
     def test_inference_client(self, server):
         client = InferenceClient(f"{server.url}/?adapter=prompted", token=KEY)
         found = client.feature_extraction([QUERY, LONG], prompt_name="query")

@@ -71,7 +71,8 @@ def adapter_of(line: Line) -> str:
     """A text that is equal for lines that name the same adapter."""
     try:
         body = parse_json(line.data)
-        chosen = select_adapter(None, body["body"] if _is_wrapped(body) else body)
+        # This only orders the lines, so a longer list is not worth the time to read it.
+        chosen = select_adapter(None, body["body"] if _is_wrapped(body) else body, max_choices=1024)
     except LorahostError:
         return ""
     first = chosen[0] if isinstance(chosen, list) else chosen

@@ -97,7 +97,7 @@ class Dispatcher:
 
     async def _infer(self, body: bytes, service: Service, call: Call) -> None:
         if self._changes and len(body) <= service.settings.max_request_size:
-            names = await _adapters_named(call, body)
+            names = await _adapters_named(call, body, service.settings.max_choices)
             if changes := [self._changes[name] for name in names if name in self._changes]:
                 await asyncio.wait(changes)
         try:
@@ -113,13 +113,13 @@ class Dispatcher:
             raise
 
 
-async def _adapters_named(call: Call, body: bytes) -> list[str]:
+async def _adapters_named(call: Call, body: bytes, max_choices: int) -> list[str]:
     """The names of the adapters that the call may mean. What is wrong with it, the handler will say."""
     fields: Json = {}
     with suppress(LorahostError):
         fields = await read_json(body)
     with suppress(LorahostError):
-        chosen = select_adapter(call, fields)
+        chosen = select_adapter(call, fields, max_choices)
         refs = chosen if isinstance(chosen, list) else [chosen]
         named = (name for ref in refs if ref for name in (ref.recipe.ids if ref.recipe else [ref.name]))
         return [reading for name in named for reading in readings(name)]

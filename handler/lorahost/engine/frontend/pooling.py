@@ -41,8 +41,11 @@ class PoolingFrontend:
         self, submitter: RequestSubmitter, inputs: Sequence[PoolingInput], options: PoolingOptions
     ) -> Pooled:
         encoded: list[EncodedInput] = []
+        ids: dict[str, list[int]] = {}
         for turn in _turns(check_lengths(inputs)):
-            encoded += await self._in_turn(partial(self._encoder.encode, inputs[turn], options, turn.start))
+            encoded += await self._in_turn(
+                partial(self._encoder.encode, inputs[turn], options, turn.start, ids)
+            )
         modes = self.pooler.config.modes
         vectors = await submitter.pool([(one.ids, pooling_params(modes, one)) for one in encoded])
         values = await self._apply_layers(pooled := torch.stack(vectors), options)

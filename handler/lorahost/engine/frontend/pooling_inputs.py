@@ -54,14 +54,19 @@ class InputEncoder:
     has_token_types: bool
 
     def encode(
-        self, inputs: Sequence[PoolingInput], options: PoolingOptions, first: int = 0
+        self, inputs: Sequence[PoolingInput], options: PoolingOptions, first: int, ids: dict[str, list[int]]
     ) -> list[EncodedInput]:
-        """Blocks. Refusals number the inputs from `first`."""
+        """Blocks. Refusals number the inputs from `first`.
+
+        `ids` carries the texts' tokens from one part of a call to the next, as a query is in every pair.
+        """
         prompt = self._prompt(options.prompt_name)
         texts = [[] if isinstance(one, list) else _with_prompt(prompt, one) for one in inputs]
-        # A reranker's query is in every pair.
-        distinct = list({text for own in texts for text in own})
-        ids = dict(zip(distinct, self._ids(distinct), strict=True))
+        distinct = {text for own in texts for text in own}
+        for text in ids.keys() - distinct:
+            del ids[text]
+        new = list(distinct - ids.keys())
+        ids |= zip(new, self._ids(new), strict=True)
         skipped = 0 if self.pooler.include_prompt or not prompt else self._prompt_length(prompt, options)
         encoded = []
         for number, (given, own) in enumerate(zip(inputs, texts, strict=True), first):
