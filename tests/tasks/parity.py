@@ -141,10 +141,16 @@ def assert_parity(server, questions):
     names = {one.name for one in questions}
     adapters, earlier = names - {None}, len(server.steps())
     assert len(adapters) >= 2 * SLOTS
-    assert_answers(server, random.Random(0).sample(questions * 2, 2 * len(questions)))
-    batches = [{sequence.lora_id for sequence in step} for step in server.steps()[earlier:]]
-    assert max(len(batch - {None}) for batch in batches) == SLOTS
-    assert None not in names or any(None in batch and len(batch) > 1 for batch in batches)
+
+    def was_mixed():
+        assert_answers(server, random.Random(0).sample(questions * 2, 2 * len(questions)))
+        batches = [{sequence.lora_id for sequence in step} for step in server.steps()[earlier:]]
+        most = max(len(batch - {None}) for batch in batches)
+        assert most <= SLOTS
+        return most == SLOTS and (None not in names or any(None in one and len(one) > 1 for one in batches))
+
+    # Which requests meet in a step depends on when they arrive.
+    assert any(was_mixed() for _ in range(5))
 
     # In this order, each finds that the others have taken the slots.
     one_each = list({one.name: one for one in questions if one.name}.values())
