@@ -1,9 +1,11 @@
 """Classifiers with 1, 2 and 5 labels in one batch, judged by PEFT."""
 
+import shutil
 from functools import cache
 
 import pytest
 
+from tests.support.models import edit_json
 from tests.tasks import bases
 from tests.tasks.classifiers import NAMES, PAD, RECIPES, WITH_HEAD, classifier, reference
 from tests.tasks.parity import PoolingServer, assert_answers, assert_parity, question
@@ -57,15 +59,14 @@ def test_beside_a_base_with_three_labels(base, stored_as):
         assert_parity(server, [one for name in (None, *NAMES[base]) for one in questions_for(base, name)])
 
 
-def test_padding_within_robertas_input():
-    """transformers' positions skip the padding token, and vLLM's count it. It must be exact, or refused."""
-    base, texts = "xlm_roberta_with_head", ["Has <pad> within", "<pad><pad> before", TEXTS[1]]
-    with PoolingServer(bases.xlm_roberta_with_head()) as server:
-        reply = server.post("/classify", {"input": texts})
-        if reply.ok:
-            logits = reference(base, None).logits(texts)
-            assert_answers(
-                server, [question(None, logits, PoolingServer.classify, texts, use_activation=False)]
-            )
-        else:
-            assert reply.status_code < 500 and "pad" in reply.text
+def test_camembert_is_served_as_roberta_is_and_padding_within_an_input_is_refused(tmp_path):
+    """transformers' positions skip the padding token, and vLLM's count it."""
+    base = shutil.copytree(bases.xlm_roberta_with_head(), tmp_path / "base")
+    edit_json(
+        base / "config.json", model_type="camembert", architectures=["CamembertForSequenceClassification"]
+    )
+    logits = reference("xlm_roberta_with_head", None).logits(TEXTS)
+    with PoolingServer(base) as server:
+        assert_answers(server, [question(None, logits, PoolingServer.classify, TEXTS, use_activation=False)])
+        reply = server.post("/classify", {"input": ["Fine", "Has <pad> within"]})
+        assert reply.status_code == 400 and "Input 1 holds the padding token '<pad>'" in reply.text

@@ -8,6 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from lorahost.checkpoint.layout import is_encoder
 from lorahost.checkpoint.model_files import HEAD_FILE
 from lorahost.checkpoint.model_task import CLASSIFIER_SUFFIX, MODULES_FILE, architecture_of
+from lorahost.checkpoint.pooling.backbone import LIKE_ROBERTA
 from lorahost.storage.interfaces import disk_errors
 from lorahost.text import Json
 
@@ -35,9 +36,8 @@ def _is_left_out(name: str) -> bool:
 def _without_head(config: Json) -> Json:
     model_type, architecture = config["model_type"], architecture_of(config)
     if is_encoder(model_type):
-        architecture = MODEL_MAPPING_NAMES[model_type]
-        # transformers no longer writes this default, which vLLM needs for XLM-RoBERTa.
-        config = {"position_embedding_type": "absolute"} | config if "roberta" in model_type else config
+        # The three are one architecture, and vLLM knows no CamemBERT by name.
+        architecture = MODEL_MAPPING_NAMES["roberta" if model_type in LIKE_ROBERTA else model_type]
     elif architecture.endswith(CLASSIFIER_SUFFIX):
         # vLLM builds this class without its head.
         architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, architecture)

@@ -9,6 +9,10 @@ from lorahost.text import Json
 
 # The first that a config has is the size of a hidden state. OPT projects its own to the first.
 _SIZE_FIELDS = ("word_embed_proj_dim", "hidden_size", "n_embd", "d_model", "dim")
+# These give the padding token no position of its own.
+LIKE_ROBERTA = ("roberta", "xlm-roberta", "camembert")
+# The encoders that vLLM has a class for, and that are tested against transformers.
+ENCODERS = ("bert", *LIKE_ROBERTA, "modernbert")
 
 
 @dataclass(frozen=True)

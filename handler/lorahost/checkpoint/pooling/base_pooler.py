@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lorahost.checkpoint.layout import is_encoder
 from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.model_task import CLASSIFIER_SUFFIX, architecture_of
-from lorahost.checkpoint.pooling.backbone import Backbone, read_backbone
+from lorahost.checkpoint.pooling.backbone import ENCODERS, Backbone, read_backbone
 from lorahost.checkpoint.pooling.config_files import validated
 from lorahost.checkpoint.pooling.head_tensors import read_head_tensors
 from lorahost.checkpoint.pooling.heads import head_of
@@ -77,6 +78,11 @@ def padding_to_skip(stack: LayerStack, pad_token_id: int | None) -> int | None:
 
 
 def _embedder(model: ModelFiles, backbone: Backbone) -> Pooler:
+    if is_encoder(model_type := model.config["model_type"]) and model_type not in ENCODERS:
+        raise CheckpointError(
+            f"An encoder of model_type {model_type} cannot be served. "
+            f"Use one of {', '.join(ENCODERS)}, or a decoder."
+        )
     sentence, architecture = read_sentence_config(backbone.folder), architecture_of(model.config)
     if sentence and not sentence.is_cross_encoder:
         return sentence_embedder(sentence, backbone, _read_weights)

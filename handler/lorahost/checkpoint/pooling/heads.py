@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from lorahost.checkpoint.pooling.backbone import Backbone
+from lorahost.checkpoint.pooling.backbone import LIKE_ROBERTA, Backbone
 from lorahost.checkpoint.pooling.config_files import validated
 from lorahost.checkpoint.pooling.pooler import PoolerLayer, PoolingMode
 from lorahost.checkpoint.pooling.stack import LayerStack
@@ -14,7 +14,6 @@ from lorahost.errors import CheckpointError, safe_repr
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LIKE_ROBERTA = ("roberta", "xlm-roberta", "camembert")
 # Decoders whose classes are older than transformers' generic one, and do the same.
 _OLDER_DECODERS = (
     "biogpt", "bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj", "mpt", "opt",
@@ -69,7 +68,7 @@ def head_of(backbone: Backbone) -> Head:
     linear, tanh = PoolerLayer(kind="linear"), HeadLayer(PoolerLayer(kind="tanh"))
     if model_type == "bert":
         return Head("cls", (HeadLayer(linear, "pooler.dense"), tanh, HeadLayer(linear, "classifier")))
-    if model_type in _LIKE_ROBERTA:
+    if model_type in LIKE_ROBERTA:
         dense, last = HeadLayer(linear, "classifier.dense"), HeadLayer(linear, "classifier.out_proj")
         return Head("cls", (dense, tanh, last))
     if model_type == "modernbert":
@@ -85,7 +84,7 @@ def head_of(backbone: Backbone) -> Head:
         return Head("lasttoken", (HeadLayer(linear, "score", has_bias=False),))
     raise CheckpointError(
         f"The classification head of model_type {safe_repr(model_type)} is not implemented. Use a base of "
-        f"the type bert, {', '.join(_LIKE_ROBERTA)} or modernbert, or a decoder such as llama or qwen3."
+        f"the type bert, {', '.join(LIKE_ROBERTA)} or modernbert, or a decoder such as llama or qwen3."
     )
 
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from vllm.pooling_params import PoolingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from lorahost.checkpoint.pooling.backbone import LIKE_ROBERTA
 from lorahost.checkpoint.pooling.pooler import Pooler, PoolingMode
 from lorahost.engine.frontend.pooling_inputs import EncodedInput, InputEncoder, check_lengths
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
@@ -67,11 +68,13 @@ class PoolingFrontend:
 
     @cached_property
     def _encoder(self) -> InputEncoder:
+        config = self.llm.model_config.hf_config
         return InputEncoder(
             cast(PreTrainedTokenizerBase, self.llm.renderer.get_tokenizer()),
             self.pooler.config,
             self.max_input_tokens,
-            has_token_types=getattr(self.llm.model_config.hf_config, "type_vocab_size", 1) > 1,
+            has_token_types=getattr(config, "type_vocab_size", 1) > 1,
+            refused_id=config.pad_token_id if config.model_type in LIKE_ROBERTA else None,
         )
 
 

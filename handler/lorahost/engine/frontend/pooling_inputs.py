@@ -52,6 +52,8 @@ class InputEncoder:
     # The most tokens that this server takes.
     max_tokens: int
     has_token_types: bool
+    # RoBERTa's padding token, which transformers leaves out as it counts positions, and vLLM does not.
+    refused_id: int | None = None
 
     def encode(
         self, inputs: Sequence[PoolingInput], options: PoolingOptions, first: int, ids: dict[str, list[int]]
@@ -75,6 +77,12 @@ class InputEncoder:
             one = self._join(self._cut(parts, template.size, options, number), template)
             if len(one.ids) <= (skipped if own else 0):
                 raise InvalidRequest(f"Input {number} has no tokens to pool. Send some text.")
+            if self.refused_id is not None and self.refused_id in one.ids:
+                token = safe_repr(str(self.tokenizer.convert_ids_to_tokens(self.refused_id)))
+                raise InvalidRequest(
+                    f"Input {number} holds the padding token {token}, with which this model's answer "
+                    "would be wrong. Remove it."
+                )
             encoded.append(one._replace(skipped=skipped) if own and skipped else one)
         return encoded
 
