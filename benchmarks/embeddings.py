@@ -37,6 +37,8 @@ _BATCH_SIZES = (2, 4, 8, 16, 32, 64)
 _WARM_UP = 64
 # One request in so many has its answer checked.
 _CHECKED = 4
+# Stock vLLM with adapters takes longer than all the others together, so it runs only the first rounds.
+_SLOW_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def run(report: Report) -> None:
     model = _minilm()
     adapters = {f"a{seed}": _lora(model, 16 if seed % 2 else 8, seed) for seed in range(8)}
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    warm_up, *rounds = (_requests(adapters, tokenizer, seed) for seed in range(report.rounds(7) + 1))
+    warm_up, *rounds = (_requests(adapters, tokenizer, seed) for seed in range(report.rounds(9) + 1))
     texts = [text for request in rounds[0] for text in request.texts]
     tokens = sum(map(len, tokenizer(texts)["input_ids"]))
     report.say(f"The first round has {len(rounds[0])} requests, {len(texts)} texts and {tokens} tokens.")
@@ -87,15 +89,18 @@ def run(report: Report) -> None:
         for mode, eager in (("eager", True), ("compiled", False)):
             mixed[f"stock vLLM, {mode}"] = started(Stock(model, adapters, enforce_eager=eager, **with_slots))
             base[f"stock vLLM, LoRA off, {mode}"] = started(Stock(model, enforce_eager=eager, **usual))
-        peers = {f"{name}, 8 adapters": (peer, rounds) for name, peer in mixed.items()}
+        peers = {
+            f"{name}, 8 adapters": (peer, rounds[:_SLOW_ROUNDS] if name.startswith("stock") else rounds)
+            for name, peer in mixed.items()
+        }
         peers |= {f"{name}, base": (peer, [*map(_to_base, rounds)]) for name, peer in base.items()}
         for peer in mixed.values():
             peer(warm_up[:_WARM_UP])
         for peer in base.values():
             peer(_to_base(warm_up[:_WARM_UP]))
         # Each trial takes the next round's requests. Sorted, so that a server's two trials are neighbours.
-        trials = {name: map(*peers[name]).__next__ for name in sorted(peers)}
-        results = report.in_turns(trials, len(rounds))
+        trials = {name: partial(next, map(*peers[name]), None) for name in sorted(peers)}
+        results = {name: [*filter(None, own)] for name, own in report.in_turns(trials, len(rounds)).items()}
 
     progress("checking the answers")
     reference = Reference(model, adapters, rounds)
@@ -131,7 +136,9 @@ def _tabulate(report: Report, results: Mapping[str, list[Result]], errors: Mappi
         for traffic in ("8 adapters", "base")
         for peer in ("stock", "sentence-transformers")
     ]
-    report.table(["This", "over this", "Ratio"], [(a, b, ratio(rate[a], rate[b])) for a, b in pairs])
+    report.table(
+        ["This", "over this", "Ratio"], [(a, b, ratio(rate[a][: len(rate[b])], rate[b])) for a, b in pairs]
+    )
 
 
 def _minilm() -> Path:
@@ -264,7 +271,7 @@ class Reference:
     ) -> float:
         expected = self._base if rounds[0][0].adapter == BASE else self._adapted
         found = np.concatenate([rows for result in results for rows in result.embeddings[::_CHECKED]])
-        error = float(np.linalg.norm(found - expected, axis=1).max())
+        error = float(np.linalg.norm(found - expected[: len(found)], axis=1).max())
         if not error < self.least_effect / 4:
             raise RuntimeError(
                 f"{name} is off by {error:.3f}; an adapter's effect is {self.least_effect:.3f}."
