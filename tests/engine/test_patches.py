@@ -185,6 +185,8 @@ def test_nothing_is_written_into_another_object_without_a_row():
         "env.cores",
         "env.threads",
         "grammar.is_slow",
+        "library.add_low_rank.argtypes",
+        "library.add_low_rank.restype",
         "manager.pins",
         "packed.members",
         "packed.vectors",
