@@ -214,7 +214,9 @@ def test_each_setting_is_a_flag(key):
             return getattr(load_settings(variables={}, **given).settings, key)
 
     # Any other --env is TGI's.
-    values = ["a=b"] if key == "env" else ["true", "false", "7", "a=b", "float16", "json", "sse", "dora"]
+    values = (
+        ["a=b"] if key == "env" else ["true", "false", "7", "a=b", "float16", "json", "sse", "dora", "embed"]
+    )
     base = {"api_key": "k"}
     expected = [outcome(options=base | {key: value}) for value in values]
     lines = (CommandLine(None, split_words([f"{flag_name(key)}={value}"], {})[0]) for value in values)

@@ -102,6 +102,8 @@ def _serve_grammar(compiler: GrammarCompiler, server: Connection) -> None:
         listener.listen(socket.SOMAXCONN)
         server.send(Compiled(listener.getsockname().hex(), _private_memory() - memory_before))
         engine = _fork_for_each_connection(listener)
+    # The server learns of the parent's death from this connection, which a matcher must not keep open.
+    server.close()
     _MatcherProcess(matcher, engine).serve(job.mask_seconds)
 
 
