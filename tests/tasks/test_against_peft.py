@@ -15,7 +15,7 @@ _LINE = re.compile(r"^(.+): largest [a-z ]+ difference from PEFT (\S+)(?: \(its 
 _SHIFTED = """
 from lorahost.checkpoint.pooling.pooler import Pooler
 apply = Pooler.apply
-Pooler.apply = lambda self, pooled: apply(self, pooled.roll(1, -1))
+Pooler.apply = lambda self, pooled, **_: apply(self, pooled.roll(1, -1))
 """
 
 
