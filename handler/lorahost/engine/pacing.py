@@ -1,9 +1,10 @@
-"""Cuts a call's formatting of log-probs into slices, between which the event loop serves other callers.
+"""Cuts a call's work, such as formatting log-probs, into slices between which other callers are served.
 
 A thread would not do: it holds the interpreter's lock just as long, and cannot be cancelled.
 """
 
 import asyncio
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 # A few milliseconds of work.
@@ -29,3 +30,13 @@ class Pacer:
 @lru_cache(maxsize=1)
 def _lock_of(_loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
     return asyncio.Lock()
+
+
+def slices_by_size(sizes: Sequence[int], enough: int) -> Iterator[slice]:
+    """Cuts items of these sizes into turns of work. A turn ends with the item that brings it to `enough`."""
+    start = total = 0
+    for end, size in enumerate(sizes, 1):
+        total += size
+        if total >= enough or end == len(sizes):
+            yield slice(start, end)
+            start, total = end, 0

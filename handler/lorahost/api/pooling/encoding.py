@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from lorahost.api.pooling.outputs import Floats
 from lorahost.engine.encoded_json import EncodedArray
+from lorahost.engine.pacing import slices_by_size
 
 # About a millisecond's work.
 _NUMBERS_A_TURN = 2**14
@@ -46,14 +47,11 @@ async def encoded_ranks(
 
 
 async def _in_turns(sizes: list[int], item: Callable[[int], object]) -> EncodedArray:
-    array, start, total = EncodedArray(), 0, 0
-    for end, size in enumerate(sizes, 1):
-        total += size
-        if total >= _NUMBERS_A_TURN or end == len(sizes):
-            if start:
-                await asyncio.sleep(0)
-            # It writes floats six times as fast as the standard library.
-            items = to_json([item(index) for index in range(start, end)])[1:-1]
-            array.pieces.append(b"," + items if start else items)
-            start, total = end, 0
+    array = EncodedArray()
+    for turn in slices_by_size(sizes, _NUMBERS_A_TURN):
+        if turn.start:
+            await asyncio.sleep(0)
+        # It writes floats six times as fast as the standard library.
+        items = to_json([item(index) for index in range(turn.start, turn.stop)])[1:-1]
+        array.pieces.append(b"," + items if turn.start else items)
     return array

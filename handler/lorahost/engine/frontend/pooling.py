@@ -1,7 +1,7 @@
 """One call to embed or classify: its inputs become tokens, the engine pools them, and the layers follow."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeVar, cast
@@ -18,6 +18,7 @@ from lorahost.engine.frontend.pooling_inputs import EncodedInput, InputEncoder, 
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
 from lorahost.engine.frontend.vllm_errors import OVERFLOWED
 from lorahost.engine.interface import Pooled, PoolingInput, PoolingOptions
+from lorahost.engine.pacing import slices_by_size
 from lorahost.engine.pooling_protocol import SequencePooling
 from lorahost.errors import GenerationFailed
 
@@ -43,7 +44,7 @@ class PoolingFrontend:
     ) -> Pooled:
         encoded: list[EncodedInput] = []
         ids: dict[str, list[int]] = {}
-        for turn in _turns(check_lengths(inputs)):
+        for turn in slices_by_size(check_lengths(inputs), _CHARACTERS_A_TURN):
             encoded += await self._in_turn(
                 partial(self._encoder.encode, inputs[turn], options, turn.start, ids)
             )
@@ -86,12 +87,3 @@ def pooling_params(modes: Sequence[PoolingMode], encoded: EncodedInput) -> Pooli
     return PoolingParams(
         task="embed", extra_kwargs=dict(asked), skip_reading_prefix_cache=set(modes) != {"lasttoken"}
     )
-
-
-def _turns(sizes: list[int]) -> Iterator[slice]:
-    start = total = 0
-    for end, size in enumerate(sizes, 1):
-        total += size
-        if total >= _CHARACTERS_A_TURN or end == len(sizes):
-            yield slice(start, end)
-            start, total = end, 0
