@@ -26,7 +26,7 @@ BENCHMARKS = {
     "fleet": "three replicas behind HAProxy: cold loads, balance and a rolling restart",
     "nodes": "a cold load across two nodes, beside a stream; needs root",
     "batch": "`lorahost batch` on lines in random order and sorted, and its memory",
-    "cold": "what a cold adapter adds to its first token and to a stream, beside release 0.1.0 and stock vLLM",
+    "cold": "what a cold adapter adds to its first token, beside release 0.1.0 and stock vLLM",
     "cycles": "memory and disk over 2,000 registrations",
     "growth": "time and memory at ten times the usual size",
     "soak": "20 minutes of traffic, rollouts and faults, with every answer checked",
