@@ -24,6 +24,7 @@ from benchmarks.material import made, smollm, write_lora
 from benchmarks.report import BUILD, Report, ratio, spread
 from benchmarks.servers import BASE, Lorahost, Server, Stock
 from benchmarks.traffic import patient_session, stream
+from tests.support.models import edit_json
 
 _RELEASE = "bdd167e"
 # Of adapters on every linear layer, in float32 as PEFT saves them.
@@ -95,6 +96,8 @@ def measure(server: Server, rank: int, *, is_busy: bool) -> Trial:
     name, folder = uuid.uuid4().hex, Path(tempfile.mkdtemp(dir=BUILD))
     try:
         write_lora(server.model, folder, rank, next(_seeds), dtype=torch.float32)
+        # A scaling of 1 would spare every server a pass.
+        edit_json(folder / "adapter_config.json", lora_alpha=2 * rank)
         # The kernel would otherwise write these files, and earlier trials', during this one.
         os.sync()
         trial = asyncio.run(_cold_then_warm(server, name, folder, is_busy))

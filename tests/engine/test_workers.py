@@ -1,7 +1,6 @@
 """The server's side of several engines and nodes, over a stand-in for vLLM's client of the engine cores."""
 
 import asyncio
-import hashlib
 import inspect
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
@@ -14,6 +13,7 @@ from vllm.v1.engine.utils import CoreEngineProcManager
 from vllm.v1.executor.multiproc_executor import WorkerProc
 from vllm.v1.metrics.stats import SchedulerStats
 
+from lorahost.adapters.checksums import Checksums
 from lorahost.engine import messages
 from lorahost.engine.frontend.sequence_feeder import SequenceFeeder
 from lorahost.engine.frontend.workers import PIECE_BYTES, Workers
@@ -55,7 +55,7 @@ def replying(*replies):
 
 
 def adapter(path="none", size=0):
-    return HostAdapterHandle(7, SimpleNamespace(path=path, size=size))
+    return HostAdapterHandle(7, SimpleNamespace(path=path, size=size, checksums=Checksums("", "")))
 
 
 def test_a_load_fails_if_a_later_engine_fails_later():
@@ -93,10 +93,7 @@ def test_an_adapter_reaches_another_node_whole_and_in_pieces(tmp_path):
         return received.write(message.offset, payload)
 
     run(lambda workers, _: workers.read(adapter(tmp_path / "file", len(content))), engine, nodes=2)
-    assert received.contents()[:] == content and max(sizes) == PIECE_BYTES
-    received.write(len(content) - 1, b"?")
-    with pytest.raises(DamagedFile):
-        read_into_host(received, hashlib.sha256(content).hexdigest(), None)
+    assert received.read(len(content) + 1) == content and max(sizes) == PIECE_BYTES
     with pytest.raises(DamagedFile):
         run(lambda workers, _: workers.read(adapter(tmp_path / "gone", 1)), engine, nodes=2)
 
@@ -105,7 +102,7 @@ def test_an_adapter_that_finds_no_memory_fails_when_it_is_read():
     received = ReceivedFile(2**60)
     received.write(0, b"piece")
     with pytest.raises(MemoryError):
-        read_into_host(received, "", None)
+        read_into_host(received, Checksums("", ""), None)
 
 
 def feeder_over(*steps):

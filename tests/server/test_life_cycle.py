@@ -281,6 +281,21 @@ def test_registering_goes_on_after_the_helper_was_killed(folder, tenants):
         server.register("a", tenants["a"])
         tenants.assert_served(server, "a", "a")
 
+        def low_priority():
+            found = server.on_each_child(lambda child: child.nice() > 0 and child.status() != "zombie")
+            return {child for child in found if found[child]}
+
+        # The new helper's child stays for the next adapter, unless it is killed or refuses one.
+        (child,) = [one for one in low_priority() if one.ppid() != server.pid]
+        server.register("b", tenants["b"])
+        assert len(low_priority()) == 2 and child in low_priority()
+        child.send_signal(signal.SIGKILL)
+        until(lambda: not child.is_running())
+        server.register("c", tenants["c"])
+        tenants.assert_served(server, "c", "c")
+        server.register("d", folder, status=424)
+        until(lambda: len(low_priority()) == 1)
+
 
 def test_a_pinned_adapter_keeps_its_vocabulary_slot(sharded, tenants, tmp_path):
     sources = {

@@ -18,7 +18,8 @@ Files that travel with the adapter, its own pooler among them, are byte tensors 
 float tensor has the narrowest type that holds it exactly, so the file does not depend on the engine's type.
 """
 
-import hashlib
+import math
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,8 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lorahost.adapter_features import Feature, feature_of
+from lorahost.adapters.checksums import Checksums, FileHasher
+from lorahost.adapters.prepared_file import write_hashed
 from lorahost.adapters.scaling import Scaling
 from lorahost.checkpoint.base_identity import BasePart
 from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
 # that its digest stays the same.
 FORMAT = 3
 CODE_FILE = "model.py"
+_PIECE_BYTES = 2**18
 
 # module -> part -> tensor
 AdapterTensors = dict[str, dict[str, "Tensor"]]
@@ -73,6 +77,7 @@ class PreparedAdapter:
     size: int
     summary: Summary
     files: tuple[str, ...]
+    checksums: Checksums
 
     def header(self) -> SafetensorsHeader:
         return read_header(FolderStorage(self.path.parent, "the adapter cache"), self.path.name)
@@ -110,6 +115,11 @@ def peak_of(tensor: "Tensor") -> float:
     return max(-float(lowest), float(highest))
 
 
+def is_zero(tensor: "Tensor") -> bool:
+    """Whether all its values are zero. It must have some, and the first nearly always tells."""
+    return not (tensor.as_strided((), ()).item() or peak_of(tensor))
+
+
 def write_prepared(
     path: Path,
     parts: AdapterTensors,
@@ -122,8 +132,6 @@ def write_prepared(
 ) -> PreparedAdapter:
     """Writes the file. `base` is the layout's fingerprint. Empties `parts`, so that memory holds one copy."""
     import torch
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
 
     tensors: dict[str, Tensor] = {}
     features: set[Feature] = {Feature.TOKENS} if vocab_size != base_vocab_size else set()
@@ -132,9 +140,14 @@ def write_prepared(
         module, own = parts.popitem()
         for part, tensor in own.items():
             key = f"{module}:{part}"
-            tensors[key] = _narrowest(tensor) if tensor.is_floating_point() else tensor.clone()
             if tensor.is_floating_point():
-                peak = max(peak, (peak_of(tensor), key))
+                if not math.isfinite(largest := peak_of(tensor)):
+                    raise AdapterRefused(
+                        f"Once scaled, its values for {module} are not finite in float32. Check the scaling "
+                        "in its config, or use an earlier checkpoint."
+                    )
+                tensor, peak = _narrowest(tensor, largest), max(peak, (largest, key))
+            tensors[key] = tensor
             if part == "a" or part.endswith("_a"):
                 rank = max(rank, tensor.shape[-2])
             elif feature := feature_of(part, tensor.ndim):
@@ -154,19 +167,18 @@ def write_prepared(
         task=task,
     )
     with disk_errors("The prepared adapter"):
-        try:
-            save_file(tensors, path, metadata={"lorahost": summary.model_dump_json()})
-        except SafetensorError as error:
-            reason = "No space left on device" if "space" in str(error) else "could not be written"
-            raise OSError(0, reason) from None
-    return open_prepared(path)
+        hasher = write_hashed(path, tensors, {"lorahost": summary.model_dump_json()})
+        size = path.stat().st_size
+    return PreparedAdapter(path, hasher.digest, size, summary, tuple(sorted(files)), hasher.checksums)
 
 
 def open_prepared(path: Path) -> PreparedAdapter:
-    with disk_errors("The prepared adapter"), path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        size = file.tell()
     header = read_header(FolderStorage(path.parent, "the adapter cache"), path.name)
+    hasher = FileHasher(header.raw)
+    with disk_errors("The prepared adapter"), path.open("rb") as file:
+        file.seek(len(header.raw))
+        hasher.update(iter(lambda: file.read(_PIECE_BYTES), b""))
+        size = file.tell()
     try:
         summary = Summary.model_validate_json(header.metadata.get("lorahost", ""))
     except ValidationError:
@@ -174,16 +186,22 @@ def open_prepared(path: Path) -> PreparedAdapter:
     if summary.format > FORMAT:
         raise AdapterRefused(f"The adapter is stored in format {summary.format}. Upgrade lorahost.")
     files = tuple(sorted(key[1:] for key in header.tensors if key.startswith(":")))
-    return PreparedAdapter(path, digest, size, summary, files)
+    return PreparedAdapter(path, hasher.digest, size, summary, files, hasher.checksums)
 
 
-def _narrowest(tensor: "Tensor") -> "Tensor":
+def _narrowest(tensor: "Tensor", peak: float) -> "Tensor":
     import torch
 
-    wide = tensor.float()
-    for dtype in (torch.bfloat16, torch.float16):
-        # The first row nearly always tells.
-        if all(torch.equal(part.to(dtype).float(), part) for part in (wide[:1], wide)):
-            return wide.to(dtype, memory_format=torch.contiguous_format)
-    # A copy, because safetensors refuses tensors that share memory.
-    return wide.clone(memory_format=torch.contiguous_format)
+    if tensor.dtype == torch.bfloat16:
+        return tensor
+    # The peak is one of its values, and nearly always has bits that the narrower types lack.
+    bits = int.from_bytes(struct.pack("<f", peak), "little")
+    for dtype, lacking in ((torch.bfloat16, 0xFFFF), (torch.float16, 0x1FFF)):
+        if dtype == tensor.dtype:
+            return tensor
+        if not bits & lacking:
+            wide = tensor.float()
+            # Failing that, the first row nearly always tells.
+            if all(torch.equal(part.to(dtype).float(), part) for part in (wide[:1], wide)):
+                return wide.to(dtype)
+    return tensor.float()

@@ -1,6 +1,7 @@
-"""Reads safetensors headers and single tensors from any storage, without mapping the file."""
+"""Reads safetensors headers and tensors from any storage, without mapping the file."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -23,6 +24,7 @@ DTYPES = {
     "U64": ("uint64", 8), "U32": ("uint32", 4), "U16": ("uint16", 2), "U8": ("uint8", 1), "BOOL": ("bool", 1),
 }  # fmt: skip
 
+_WIDTHS = dict(DTYPES.values())
 _Extent = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -42,6 +44,25 @@ class SafetensorsHeader:
     tensors: dict[str, TensorSpan]
     metadata: dict[str, str]
     raw: bytes
+
+
+class TensorRun(NamedTuple):
+    """Consecutive tensors of a file, which are read together, and where their bytes are."""
+
+    tensors: dict[str, TensorSpan]
+    offset: int
+    size: int
+
+    def views(self, data: memoryview) -> dict[str, "Tensor"]:
+        """The tensors, in the memory that the run was read into. It is freed with the last of them."""
+        import torch
+
+        tensors = {}
+        for key, (name, shape, offset, size) in self.tensors.items():
+            dtype, start = getattr(torch, name), offset - self.offset
+            flat = torch.frombuffer(data[start : start + size], dtype=dtype) if size else None
+            tensors[key] = torch.empty(shape, dtype=dtype) if flat is None else flat.view(shape)
+        return tensors
 
 
 class _Described(BaseModel):
@@ -105,6 +126,22 @@ def read_tensor(storage: Storage, name: str, span: TensorSpan) -> "Tensor":
     tensor = torch.empty(span.shape, dtype=getattr(torch, span.dtype))
     storage.read_into(name, bytes_of(tensor), span.offset)
     return tensor
+
+
+def runs_of(tensors: Mapping[str, TensorSpan], limit: int) -> Iterator[TensorRun]:
+    """Cuts all of a file's tensors, in its order, into runs of one tensor or of at most `limit` bytes."""
+    run: dict[str, TensorSpan] = {}
+    start = size = 0
+    for key, span in tensors.items():
+        # The format lets a tensor start at any byte, and torch needs it aligned.
+        if run and (size + span.size > limit or size % _WIDTHS[span.dtype]):
+            yield TensorRun(run, start, size)
+            run, size = {}, 0
+        if not run:
+            start = span.offset
+        run[key], size = span, size + span.size
+    if run:
+        yield TensorRun(run, start, size)
 
 
 def bytes_of(tensor: "Tensor") -> memoryview:

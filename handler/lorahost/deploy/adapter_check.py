@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lorahost.adapter_features import Feature
+from lorahost.adapters.checksums import Checksums
 from lorahost.adapters.limits import AdapterLimits, unsupported_by_settings
 from lorahost.adapters.prepared import PreparedAdapter, Summary
 from lorahost.adapters.reservation import reserve
@@ -104,4 +105,5 @@ def _check_limits(
     limits = AdapterLimits(layout, reserve(settings, layout, []), "float32", settings.trust_adapter_code, {})
     reasons = unsupported_by_settings(settings, layout)
     unsupported = {key: reasons[module] for key, module in modules.items() if module in reasons}
-    replace(limits, unsupported=unsupported).check(PreparedAdapter(weights, "", 0, summary, tuple(files)))
+    unprepared = PreparedAdapter(weights, "", 0, summary, tuple(files), Checksums("", ""))
+    replace(limits, unsupported=unsupported).check(unprepared)

@@ -9,6 +9,7 @@ from typing import Generic, Literal, TypeVar, get_args
 
 from pydantic import TypeAdapter
 
+from lorahost.adapters.checksums import Checksums
 from lorahost.engine.interface import AdapterCounts
 
 Reply = TypeVar("Reply")
@@ -95,6 +96,7 @@ class ReadAdapter(Message[ReadProgress]):
 
     lora_id: int
     path: str
+    checksums: Checksums
 
 
 @dataclass(frozen=True)

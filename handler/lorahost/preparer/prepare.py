@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lorahost.adapters.prepared import CODE_FILE, AdapterTensors, Preparation, write_prepared
 from lorahost.adapters.sources.fetch import fetch_adapter
 from lorahost.adapters.sources.file_names import GENERATION, POOLING, TEMPLATE, TOKENIZER
+from lorahost.adapters.sources.linked_files import LinkedFiles
 from lorahost.checkpoint.base_identity import BasePart
 from lorahost.checkpoint.pooling.describe import describe_pooler
 from lorahost.errors import about_adapter
@@ -24,8 +25,11 @@ def prepare_adapter(
     src: str, base: BaseCheckpoint, scratch: Path, *, max_size: int, label: str | None = None
 ) -> Preparation:
     """Fetches and prepares an adapter, inside `scratch`. Messages call it `label`, or else `src`."""
-    folder = fetch_adapter(src, scratch, max_size=max_size, label=label, may_pool=base.task.pools)
-    return prepare_fetched(folder, base, max_size=max_size, label=label or src)
+    with LinkedFiles() as links:
+        folder = fetch_adapter(
+            src, scratch, max_size=max_size, label=label, may_pool=base.task.pools, links=links
+        )
+        return prepare_fetched(folder, base, max_size=max_size, label=label or src)
 
 
 def prepare_fetched(folder: Path, base: BaseCheckpoint, *, max_size: int, label: str) -> Preparation:

@@ -1,7 +1,8 @@
 """The preparer's fork server, and the work of each child that it forks.
 
 At start-up it stages the model's files and prepares the start-up adapters, while the server imports vLLM.
-Then it stays, with torch imported and no threads, and forks one child for each adapter to prepare.
+Then it stays, with torch imported and no threads, and forks the children that prepare adapters. A child may
+stay for the next adapter, as a new one spends longer on page faults than on preparing a small adapter.
 """
 
 import importlib
@@ -15,6 +16,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from lorahost.adapters.merge_job import MergeJob
 from lorahost.adapters.prepared import Preparation
@@ -31,8 +34,11 @@ from lorahost.processes.fork_server import Ready
 from lorahost.processes.imports import gc_paused, hide_broken_packages
 from lorahost.processes.lifetime import die_with_parent
 from lorahost.settings import Settings
+from lorahost.storage.locations import normalise
 
 _NICENESS = 10
+# A child whose memory has grown by more than this ends after its job.
+_MOST_KEPT_BYTES = 64 * 2**20
 _USED_BY_EVERY_CHILD = (
     "preparer.convert.fit_to_base",
     "preparer.convert.tokenizer_files",
@@ -74,12 +80,19 @@ class StartupResult:
 
 
 class PrepareJob(NamedTuple):
-    """One adapter or merge for a child to prepare. The reply is a `Preparation`."""
+    """One adapter or merge for a child to prepare. The reply is a `JobResult`."""
 
     src: str | MergeJob
     # What messages call the adapter.
     label: str
     scratch: Path
+
+
+class JobResult(NamedTuple):
+    """A child's reply. One that fails sends the error instead, and ends."""
+
+    preparation: Preparation
+    takes_more_jobs: bool
 
 
 def set_up_preparer(config: PreparerConfig) -> Ready[StartupResult]:
@@ -149,10 +162,27 @@ def _warm_up() -> None:
 
 
 def _serve(base: BaseCheckpoint, settings: Settings, server: Connection) -> None:
-    """Prepares one adapter, within option.model_loading_timeout."""
+    """Prepares adapters, each within option.model_loading_timeout."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(math.ceil(min(settings.model_loading_timeout, 2**30)))
     # If memory runs out, the kernel is to end this process rather than the engine.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    server.send(run_job(server.recv(), base, settings.max_adapter_size))
+    most_memory, stays = _own_memory() + _MOST_KEPT_BYTES, True
+    while stays:
+        job = server.recv()
+        signal.alarm(math.ceil(min(settings.model_loading_timeout, 2**30)))
+        preparation = run_job(job, base, settings.max_adapter_size)
+        stays = _is_local(job, preparation) and _own_memory() <= most_memory
+        server.send(JobResult(preparation, stays))
+        signal.alarm(0)
+
+
+def _is_local(job: PrepareJob, preparation: Preparation) -> bool:
+    """Whether the job surely opened no client of S3 or the hub, which would keep the credentials it found."""
+    is_on_disk = isinstance(job.src, MergeJob) or normalise(job.src).startswith("/")
+    return is_on_disk and "weights" not in preparation.depends_on
+
+
+def _own_memory() -> int:
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - memory.shared)

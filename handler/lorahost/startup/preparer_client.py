@@ -1,6 +1,8 @@
 """The server's end of the preparer process."""
 
 import asyncio
+from collections import deque
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -9,7 +11,7 @@ from pathlib import Path
 from lorahost.adapters.merge_job import MergeJob
 from lorahost.adapters.prepared import Preparation
 from lorahost.errors import AdapterRefused
-from lorahost.preparer.process import PrepareJob, PreparerConfig, StartupResult, set_up_preparer
+from lorahost.preparer.process import JobResult, PrepareJob, PreparerConfig, StartupResult, set_up_preparer
 from lorahost.processes.fork_server import ForkServer, receive
 
 
@@ -21,27 +23,40 @@ class PreparerClient:
         on_restart = replace(config, adapters={}, is_staged=True)
         self._fork_server = ForkServer("reads adapters", partial(set_up_preparer, on_restart))
         self._fork_server.start(partial(set_up_preparer, config), fork=fork)
+        # When this is full, the older connection is dropped and so closed, which ends its child.
+        self._idle: deque[Connection] = deque(maxlen=1)
 
     def startup_result(self) -> StartupResult:
         """Blocks until the model is staged and the start-up adapters are prepared."""
         return self._fork_server.wait_until_ready()
 
     async def prepare(self, src: str | MergeJob, label: str, scratch: Path) -> Preparation:
-        with await asyncio.to_thread(self._fork_server.new_child) as child:
+        child = self._idle_child() or await asyncio.to_thread(self._fork_server.new_child)
+        with ExitStack() as ending:
+            ending.enter_context(child)
             try:
                 child.send(PrepareJob(src, label, scratch))
                 await _until_readable(child)
-                preparation: Preparation = await asyncio.to_thread(receive, child)
+                result: JobResult = await asyncio.to_thread(receive, child)
             except (EOFError, OSError):
                 await asyncio.to_thread(self._fork_server.check)
                 raise AdapterRefused(
                     f"{label} could not be read: memory ran out, or option.model_loading_timeout passed. "
                     "Try it with `lorahost check`."
                 ).transient() from None
-        return preparation
+            if result.takes_more_jobs:
+                ending.pop_all()
+                self._idle.append(child)
+        return result.preparation
 
     def close(self) -> None:
+        self._idle.clear()
         self._fork_server.close()
+
+    def _idle_child(self) -> Connection | None:
+        child = self._idle.pop() if self._idle else None
+        # An idle child never writes, so a readable pipe means that it died.
+        return None if child is None or child.poll() else child
 
 
 async def _until_readable(connection: Connection) -> None:

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from lorahost.adapters.sources import file_names
+from lorahost.adapters.sources.linked_files import LinkedFiles
 from lorahost.checkpoint.pooling.file_names import MAX_MODULES
 from lorahost.errors import AdapterRefused, MissingFile, StorageError, safe_repr
 from lorahost.storage import FileEntry, Source, Storage, open_source
@@ -39,10 +40,12 @@ def fetch_adapter(
     label: str | None = None,
     fill_hub_cache: bool = False,
     may_pool: bool = True,
+    links: LinkedFiles | None = None,
 ) -> Path:
     """A new folder inside `scratch` that holds the adapter's files and nothing else.
 
     `may_pool` is false for a server that generates, which has no use for labels or pooling files.
+    With `links`, a local folder's safetensors are linked rather than copied.
     """
     label = label or src
     with disk_errors("The scratch folder"):
@@ -60,7 +63,7 @@ def fetch_adapter(
         _copy_from_archive(_local_archive(location, work, label, max_size), target, label, max_size, may_pool)
     else:
         source.label = label
-        _copy_from_source(source, target, max_size, may_pool, fill_hub_cache)
+        _copy_from_source(source, target, max_size, may_pool, fill_hub_cache, links)
     # Again, because the hub may list a file without its size.
     copied = sorted(FolderStorage(target, label).entries(1))
     _check_sizes(copied, label, max_size)
@@ -88,7 +91,12 @@ def _is_module_file(name: str, top: str) -> bool:
 
 
 def _copy_from_source(
-    source: Source, target: Path, max_size: int, may_pool: bool, fill_hub_cache: bool
+    source: Source,
+    target: Path,
+    max_size: int,
+    may_pool: bool,
+    fill_hub_cache: bool,
+    links: LinkedFiles | None,
 ) -> None:
     listed = _list(source)
     top, names = _choose(listed, source.label)
@@ -97,7 +105,11 @@ def _copy_from_source(
         for entry in entries:
             if fill_hub_cache:
                 source.local_file(entry)
-            source.download(entry, _place_of(entry.name, top, target))
+            place = _place_of(entry.name, top, target)
+            if links and isinstance(source, FolderStorage) and place.suffix == ".safetensors":
+                links.link(source, entry, place)
+            else:
+                source.download(entry, place)
 
     chosen = [listed[name] for name in names]
     _check_sizes(chosen, source.label, max_size)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from pathlib import Path
 from typing import cast
 
@@ -17,7 +18,9 @@ from lorahost.errors import ChildFailed, NoRoom
 # A busy engine takes one piece between two steps, and waits while it crosses the network to each worker.
 # So smaller pieces make a load slower, and larger ones make a stream's gaps longer.
 PIECE_BYTES = 8 * 2**20
-_LONGEST_POLL_SECONDS = 0.1
+# The pause between two polls is this share of the time waited so far, and so is what polling adds to a load.
+_POLL_SHARE, _LONGEST_POLL_SECONDS = 0.05, 0.1
+_SHORTEST_POLL_SECONDS = 0.002
 
 
 class Workers:
@@ -56,9 +59,11 @@ class Workers:
         """Each worker reads the adapter in a thread of its own, and is asked between steps how far it is."""
         if self._has_other_nodes:
             await self._send(adapter)
-        message, pause = messages.ReadAdapter(adapter.lora_id, str(adapter.prepared.path)), 0.002
+        prepared, started = adapter.prepared, time.monotonic()
+        message = messages.ReadAdapter(adapter.lora_id, str(prepared.path), prepared.checksums)
         while "reading" in (states := {one.state: one for one in await self.ask(message)}):
-            await asyncio.sleep(pause := min(1.5 * pause, _LONGEST_POLL_SECONDS))
+            pause = max(_SHORTEST_POLL_SECONDS, _POLL_SHARE * (time.monotonic() - started))
+            await asyncio.sleep(min(pause, _LONGEST_POLL_SECONDS))
         if "failed" in states:
             raise ChildFailed(states["failed"].traceback)
         if "damaged" in states:

@@ -32,8 +32,8 @@ def _answer(message: object, payload: bytes, manager: SlotManager) -> bytes:
         case messages.ReceivePiece():
             manager.receive(message, payload)
             return message.dump_reply(None)
-        case messages.ReadAdapter(lora_id, path):
-            reading = manager.read(lora_id, path)
+        case messages.ReadAdapter(lora_id, path, checksums):
+            reading = manager.read(lora_id, path, checksums)
             return message.dump_reply(
                 _finished(reading.exception()) if reading.done() else messages.ReadProgress("reading")
             )

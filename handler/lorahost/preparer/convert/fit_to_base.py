@@ -1,10 +1,8 @@
 """Turns a parsed adapter into the parts of the prepared form, leaving out all that changes nothing."""
 
-import math
-
 from torch import Tensor
 
-from lorahost.adapters.prepared import AdapterTensors, peak_of
+from lorahost.adapters.prepared import AdapterTensors, is_zero
 from lorahost.errors import AdapterRefused, safe_repr
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
 from lorahost.preparer.convert.embedding_head import take_vocabulary
@@ -26,12 +24,6 @@ def fit_to_base(parsed: ParsedAdapter, base: BaseCheckpoint, max_size: int) -> t
     for name in list(parsed.layers):
         layer = parsed.layers.pop(name)
         parts[name] = _fit_copies(layer, base, parsed) | _fit_tuning(layer, parsed)
-    for name, own in parts.items():
-        if not all(math.isfinite(peak_of(tensor)) for tensor in own.values()):
-            raise AdapterRefused(
-                f"Once scaled, its values for {name} are not finite in float32. Check the scaling in its "
-                "config, or use an earlier checkpoint."
-            )
     return {name: own for name, own in parts.items() if own}, vocab_size
 
 
@@ -87,7 +79,7 @@ def _fit_tuning(layer: ParsedLayer, parsed: ParsedAdapter) -> dict[str, Tensor]:
     parts = {}
     if layer.magnitude is not None:
         parts["magnitude"] = layer.magnitude
-    if layer.pair and (parts or all(map(peak_of, layer.pair))):
+    if layer.pair and (parts or not any(map(is_zero, layer.pair))):
         parts["a"], parts["b"] = layer.pair
     elif layer.pair:
         parsed.note_zero_pairs()

@@ -58,7 +58,7 @@ def _fuse(
             for piece, size in zip(pieces, sizes, strict=True)
         ]
         a = torch.cat([a.float() for a, _ in pairs])
-        layer.pair = (a, torch.block_diag(*(b for _, b in pairs)))  # type: ignore[no-untyped-call]
+        layer.pair = (a, torch.block_diag(*(b.float() for _, b in pairs)))  # type: ignore[no-untyped-call]
 
     def original(parameter: str) -> Tensor:
         return base_parameter(base, name, parameter, "Fusing its separate projections needs")

@@ -1,8 +1,10 @@
 """An adapter as every format is read: placed on the base's modules and checked against their shapes."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from lorahost.adapters.scaling import Scaling
@@ -46,6 +48,7 @@ class ParsedLayer:
         return (shape[1], None) if kind == "embedding" else (None if kind == "head" else shape[0], shape[1])
 
     def set_pair(self, a: Tensor | None, b: Tensor | None, scaling: float) -> None:
+        """Takes over `b`, which may be scaled in place. So no other tensor may have any of its elements."""
         if a is None or b is None:
             raise AdapterRefused(
                 f"{safe_repr(self.path)} has half a low-rank pair: its {'A' if a is None else 'B'} matrix is "
@@ -54,7 +57,7 @@ class ParsedLayer:
         rows, columns = self.sizes
         self.expect("A matrix", a, None, columns)
         self.expect("B matrix", b, rows, len(a))
-        self.pair, self.scaling = (a, b.float() * scaling), scaling
+        self.pair, self.scaling = (a, _scaled(b, scaling)), scaling
 
     def expect(self, role: str, tensor: Tensor, *shape: int | None) -> Tensor:
         """Returns the tensor, or refuses it unless it has this shape. None allows any extent but zero."""
@@ -111,6 +114,15 @@ class ParsedAdapter:
         self.note("Dropped", "pairs that are all zero")
         if self.scaling not in ("in_head", "converted"):
             self.scaling = "zero_pairs"
+
+
+def _scaled(matrix: Tensor, scaling: float) -> Tensor:
+    """The values of the product in float32. They stay in bfloat16 where it is sure to hold them."""
+    if scaling == 1:
+        return matrix
+    only_raises_exponents = 1 < scaling < 2**64 and math.frexp(scaling)[0] == 0.5
+    keeps_type = only_raises_exponents and matrix.dtype == torch.bfloat16
+    return (matrix if keeps_type else matrix.float()).mul_(scaling)
 
 
 def unused(key: str, reason: str, fix: str = "Remove it, or correct the config") -> AdapterRefused:

@@ -37,7 +37,7 @@ def subtract_initial_pairs(parsed: ParsedAdapter, base: BaseCheckpoint) -> None:
             # The first r columns of Q depend on the first r columns of the matrix alone.
             basis = torch.linalg.qr(weight[:, : len(a)]).Q
             initial_a, initial_b = basis.T @ weight, basis * layer.scaling
-        layer.pair = (torch.cat([a.float(), initial_a]), torch.cat([b, -initial_b], 1))
+        layer.pair = (torch.cat([a.float(), initial_a]), torch.cat([b.float(), -initial_b], 1))
         parsed.note_conversion(f"{method}, to a LoRA of twice the rank against the untouched base")
 
 

@@ -1,9 +1,12 @@
 """Reads an adapter's tensors from its local folder, running none of its code."""
 
 import math
+import mmap
 import pickle
 import struct
 import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -12,13 +15,16 @@ from torch import Tensor
 from lorahost.adapters.prepared import peak_of
 from lorahost.adapters.sources.file_names import is_indexed_file
 from lorahost.adapters.text_files import read_json
-from lorahost.checkpoint.safetensors_io import read_header, read_tensor
+from lorahost.checkpoint.safetensors_io import read_header, runs_of
 from lorahost.errors import AdapterRefused, StorageError, StorageUnavailable, safe_repr
 from lorahost.storage.folder import FolderStorage
 
 MAX_TENSORS = 200_000
 MAX_KEY_LENGTH = 512
 
+_HUGE_PAGE = 2 * 2**20
+# Tensors are read, checked and freed in runs of this size, which the processor's cache holds.
+_RUN_BYTES = 4 * _HUGE_PAGE
 _WIDE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 # torch's restricted unpickler lets whatever a damaged file trips over pass through.
 _DAMAGED_PICKLE = (
@@ -28,17 +34,15 @@ _DAMAGED_PICKLE = (
 
 
 def read_weights(path: Path, max_size: int) -> dict[str, Tensor]:
-    """Reads a weights file. Every tensor that it returns is finite, and float16, bfloat16 or float32."""
-    if path.suffix == ".bin":
-        tensors = _read_pickle(path, max_size)
-    else:
-        tensors = _read_indexed(path) if path.suffix == ".json" else _read_safetensors(path)
+    """Reads a weights file into tensors of their own. Each is finite, and float16, bfloat16 or float32."""
+    read = {".bin": _read_pickle, ".json": _read_indexed}.get(path.suffix, _read_safetensors)
+    tensors = {key: checked(key, tensor) for key, tensor in read(path, max_size)}
     if not tensors:
         raise AdapterRefused(
             f"{path.name} holds no tensors. Save the adapter again with save_pretrained, without "
             "replacing the model's state_dict."
         )
-    return {key: checked(key, tensors.pop(key)) for key in sorted(tensors)}
+    return dict(sorted(tensors.items()))
 
 
 def checked(key: str, tensor: Tensor) -> Tensor:
@@ -58,12 +62,17 @@ def checked(key: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _read_safetensors(path: Path) -> dict[str, Tensor]:
+def _read_safetensors(path: Path, max_size: int) -> Iterator[tuple[str, Tensor]]:
     storage = FolderStorage(path.parent, "adapter")
     try:
         spans = read_header(storage, path.name).tensors
         _check_count(len(spans), path)
-        return {key: read_tensor(storage, path.name, span) for key, span in spans.items()}
+        # A file that is read where it lies may have grown since it was listed.
+        _check_size(sum(span.size for span in spans.values()), path, max_size)
+        for run in runs_of(spans, _RUN_BYTES):
+            data = _allocate(run.size)
+            storage.read_into(path.name, data, run.offset)
+            yield from run.views(data).items()
     except StorageUnavailable:
         raise
     except StorageError as error:
@@ -73,31 +82,48 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
         raise AdapterRefused(f"{path.name} describes a tensor that cannot exist. Save it again.") from None
 
 
-def _read_indexed(index: Path) -> dict[str, Tensor]:
+def _allocate(size: int) -> memoryview:
+    """Memory in huge pages, as faulting in small ones costs more than reading what fills them."""
+    if size < _HUGE_PAGE:
+        return memoryview(bytearray(size))
+    try:
+        data = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError from None
+    # Not every system has them.
+    with suppress(AttributeError, OSError):
+        data.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(data)[:size]
+
+
+def _read_indexed(index: Path, max_size: int) -> Iterator[tuple[str, Tensor]]:
     """Reads the files that an index lists, each of which must hold just the tensors listed for it."""
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise AdapterRefused(f"{index.name} must have a `weight_map` from tensors to files. Save it again.")
     _check_count(len(files), index)
-    tensors: dict[str, Tensor] = {}
+    missing, size = set(files), 0
     for name in sorted(set(files.values())):
         if not is_indexed_file(name) or not index.with_name(name).exists():
             raise AdapterRefused(
                 f"{index.name} lists {safe_repr(name)}, which is not beside it. Copy all the files, named "
                 "as in adapter_model-00001-of-00002.safetensors."
             )
-        own = _read_safetensors(index.with_name(name))
-        if any(files.get(key) != name for key in own):
-            raise AdapterRefused(f"{name} has tensors that {index.name} does not list for it. Save it again.")
-        tensors |= own
-    if missing := files.keys() - tensors.keys():
+        for key, tensor in _read_safetensors(index.with_name(name), max_size):
+            if files.get(key) != name:
+                raise AdapterRefused(
+                    f"{name} has tensors that {index.name} does not list for it. Save it again."
+                )
+            _check_size(size := size + tensor.nbytes, index, max_size)
+            missing.remove(key)
+            yield key, tensor
+    if missing:
         raise AdapterRefused(
             f"{index.name} lists {safe_repr(min(missing))}, which no file has. Save it again."
         )
-    return tensors
 
 
-def _read_pickle(path: Path, max_size: int) -> dict[str, Tensor]:
+def _read_pickle(path: Path, max_size: int) -> Iterator[tuple[str, Tensor]]:
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as records:
@@ -117,7 +143,10 @@ def _read_pickle(path: Path, max_size: int) -> dict[str, Tensor]:
     _check_count(len(loaded), path)
     # Views can describe far more elements than the file stores.
     _check_size(sum(tensor.numel() * tensor.element_size() for tensor in loaded.values()), path, max_size)
-    return {key: tensor.detach() for key, tensor in loaded.items()}
+    for key in sorted(loaded):
+        tensor = loaded.pop(key).detach()
+        # A copy, because a pickle's tensors may share elements. `checked` converts or refuses the others.
+        yield key, tensor.clone() if tensor.dtype in _WIDE_TYPES else tensor
 
 
 def _is_dense(value: object) -> bool:

@@ -132,7 +132,7 @@ def _fold(layer: ParsedLayer, weight: Tensor, bias: Tensor | None) -> tuple[Tens
         )
     bias = None if bias is None else layer.expect("saved bias", bias, len(weight)).float()
     if layer.pair:
-        weight = weight + layer.pair[1] @ layer.pair[0].float()
+        weight = weight + layer.pair[1].float() @ layer.pair[0].float()
     if layer.magnitude is not None:
         weight = weight * (layer.magnitude / weight.norm(dim=1))[:, None]
     if layer.input_scale is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from lorahost.adapters.prepared import peak_of
+from lorahost.adapters.prepared import is_zero
 from lorahost.errors import AdapterRefused, safe_repr
 from lorahost.preparer.convert.module_names import ModuleRef, ModuleResolver
 from lorahost.preparer.convert.parsed_adapter import unused
@@ -55,7 +55,7 @@ def drop_zero_pairs(tensors: dict[str, Tensor], resolver: ModuleResolver, *, is_
         halves = [
             tensors[one[0]] for one in matches if one["holder"][-2:] in ("_A", "_B") and not _is_bias(one)
         ]
-        if len(halves) != 2 or not all(half.numel() for half in halves) or all(map(peak_of, halves)):
+        if len(halves) != 2 or not all(half.numel() for half in halves) or not any(map(is_zero, halves)):
             continue
         if (is_plain and len(matches) == 2) or not resolver.find(path):
             dropped.append(path)

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -15,6 +14,7 @@ from vllm.lora.request import LoRARequest
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from lorahost.adapter_features import Feature
+from lorahost.adapters.checksums import Checksums
 from lorahost.engine import devices
 from lorahost.engine.messages import PinAdapters, ReceivePiece
 from lorahost.engine.worker.cpu.punica import CpuPunica
@@ -68,11 +68,11 @@ class SlotManager:
             self._received[piece.lora_id] = ReceivedFile(piece.file_size)
         self._received[piece.lora_id].write(piece.offset, data)
 
-    def read(self, lora_id: int, path: str) -> Future[HostAdapter]:
-        """Starts reading the file, which is named by its digest, unless that has been done."""
+    def read(self, lora_id: int, path: str, checksums: Checksums | None = None) -> Future[HostAdapter]:
+        """Starts reading the file, unless that has been done."""
         if lora_id not in self._host:
             source = path if self._is_on_first_node else self._received.pop(lora_id, ReceivedFile(0))
-            self._host[lora_id] = self._readers.submit(read_into_host, source, Path(path).stem, self.model)
+            self._host[lora_id] = self._readers.submit(read_into_host, source, checksums, self.model)
         return self._host[lora_id]
 
     # The public methods from here on are those that vLLM's model runners call.
