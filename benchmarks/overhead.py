@@ -1,34 +1,144 @@
-"""CPU time of the process that speaks HTTP, on a model so small that it is busy all the time."""
+"""CPU time of the process that speaks HTTP, on a model so small that it is busy much of the time.
 
+lorahost checks a tenant's key and writes the usage log. Stock vLLM has neither, and has no LMI streams, so
+ours are set beside its completions.
+"""
+
+import asyncio
+import json
+import random
+import string
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
 
+import aiohttp
 import psutil
 
 from benchmarks.material import lora, tiny
 from benchmarks.report import Report, ratio, spread
 from benchmarks.servers import Lorahost, Server, Stock
-from benchmarks.traffic import send
+from benchmarks.traffic import AT_ONCE, patient_session, send
+from lorahost.tenants.keys import key_hash
+
+KEY, ADAPTER = "benchmark-key", "a"
+# What is measured, with the number of requests in a round and of tokens in each.
+LOADS = {"a request of one token": (320, 1), "a streamed token": (AT_ONCE, 300)}
+_prompts = random.Random(0)
+
+
+class Api(NamedTuple):
+    path: str
+    # Of a prompt and a number of tokens.
+    body: Callable[[str, int], dict[str, object]]
+    # The events of a stream that carry no token: a chat's role, and `[DONE]`.
+    other_events: int
+
+
+def _openai(tokens: int) -> dict[str, object]:
+    return {"model": ADAPTER, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+
+
+def _lmi(prompt: str, tokens: int) -> dict[str, object]:
+    parameters = {"max_new_tokens": tokens, "ignore_eos": True}
+    return {"inputs": prompt, "adapters": ADAPTER, "stream": True, "parameters": parameters}
+
+
+COMPLETIONS = Api("/v1/completions", lambda prompt, tokens: _openai(tokens) | {"prompt": prompt}, 1)
+CHAT = Api(
+    "/v1/chat/completions",
+    lambda prompt, tokens: _openai(tokens) | {"messages": [{"role": "user", "content": prompt}]},
+    2,
+)
+LMI = Api("/invocations", _lmi, 0)
+# Each of ours, and the one of stock's that it is set beside.
+PAIRS = {"Completions": (COMPLETIONS, COMPLETIONS), "Chat": (CHAT, CHAT), "LMI": (LMI, COMPLETIONS)}
+
+
+class Cost(NamedTuple):
+    milliseconds_a_token: float
+    # vLLM merges the tokens that a stream has yet to send, which makes each cheaper. 1 is no merging.
+    tokens_an_event: float
 
 
 def run(report: Report) -> None:
-    adapters = {"a": lora(tiny(), 8)}
-    options = {"dtype": "float32", "max_lora_rank": 8, "threads": 1}
     rows = []
-    with Lorahost(tiny(), adapters, **options) as ours, Stock(tiny(), adapters, **options) as stock:
-        for title, requests, tokens in (("a request of one token", 640, 1), ("a streamed token", 16, 400)):
-            trials = {
-                server: partial(cpu_milliseconds, server, ["a"] * requests, tokens)
-                for server in (ours, stock)
-            }
+    with servers() as (ours, stock):
+        for load, (requests, tokens) in LOADS.items():
+            trials = {}
+            for own, peer in PAIRS.values():
+                trials[f"lorahost {own.path}"] = partial(measure, ours, own, requests, tokens)
+                trials[f"stock {peer.path}"] = partial(measure, stock, peer, requests, tokens)
             for warm_up in trials.values():
                 warm_up()
-            own, peer = report.in_turns({"lorahost": trials[ours], "stock": trials[stock]}, 5).values()
-            rows.append((title, spread(own, 3), spread(peer, 3), ratio(own, peer)))
-    report.table(["CPU ms for", "lorahost", "Stock vLLM", "lorahost / stock"], rows)
+            costs = report.in_turns(trials, 5)
+            for name, (own, peer) in PAIRS.items():
+                rows.append((load, name, *_cells(costs[f"lorahost {own.path}"], costs[f"stock {peer.path}"])))
+    heading = ["CPU ms for", "Stream", "lorahost", "Stock vLLM", "lorahost / stock", "Tokens an event"]
+    report.table(heading, rows)
+
+
+@contextmanager
+def servers() -> Iterator[tuple[Server, Server]]:
+    adapters = {ADAPTER: lora(tiny(), 8)}
+    options = {"dtype": "float32", "max_lora_rank": 8, "threads": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        tenants = Path(folder, "tenants.json")
+        tenants.write_text(json.dumps({"tenant": {"keys": [key_hash(KEY)], "adapters": [ADAPTER]}}))
+        own = {"tenants": tenants, "admin_key": "benchmark-admin-key", "usage_log": Path(folder, "usage")}
+        with (
+            Lorahost(tiny(), adapters, **options, **own) as ours,
+            Stock(tiny(), adapters, **options) as stock,
+        ):
+            yield ours, stock
+
+
+def _cells(own: Sequence[Cost], peer: Sequence[Cost]) -> list[str]:
+    times = [[cost.milliseconds_a_token for cost in costs] for costs in (own, peer)]
+    merged = " / ".join(f"{mean(cost.tokens_an_event for cost in costs):.2f}" for costs in (own, peer))
+    return [spread(times[0], 3), spread(times[1], 3), ratio(*times), merged]
+
+
+def measure(server: Server, api: Api, requests: int, tokens: int) -> Cost:
+    before = _cpu_seconds(server)
+    events = asyncio.run(_send(server, api, requests, tokens))
+    return Cost(1000 * (_cpu_seconds(server) - before) / (requests * tokens), requests * tokens / events)
 
 
 def cpu_milliseconds(server: Server, names: list[str], tokens: int) -> float:
-    process = psutil.Process(server.process.pid)
-    before = sum(process.cpu_times()[:2])
+    """For a token of the other benchmarks' traffic, on any server."""
+    before = _cpu_seconds(server)
     send(server, names, 8, tokens)
-    return 1000 * (sum(process.cpu_times()[:2]) - before) / (len(names) * tokens)
+    return 1000 * (_cpu_seconds(server) - before) / (len(names) * tokens)
+
+
+def _cpu_seconds(server: Server) -> float:
+    """Of all threads of the process that speaks HTTP, in the kernel too, and without its children."""
+    return sum(psutil.Process(server.process.pid).cpu_times()[:2])
+
+
+async def _send(server: Server, api: Api, requests: int, tokens: int) -> int:
+    """Returns how many events carried tokens."""
+    waiting = iter(range(requests))
+
+    async def caller(session: aiohttp.ClientSession) -> int:
+        return sum([await _stream(session, server, api, tokens) for _ in waiting])
+
+    async with patient_session() as session:
+        return sum(await asyncio.gather(*(caller(session) for _ in range(AT_ONCE))))
+
+
+async def _stream(session: aiohttp.ClientSession, server: Server, api: Api, tokens: int) -> int:
+    body = api.body("".join(_prompts.choices(string.ascii_lowercase, k=8)), tokens)
+    async with session.post(
+        server.url + api.path, json=body, headers={"Authorization": f"Bearer {KEY}"}
+    ) as reply:
+        text = await reply.read()
+    # Only a stream that has had all its tokens ends for this reason.
+    if b'"finish_reason":"length"' not in text:
+        raise RuntimeError(f"{type(server).__name__}: {api.path} ended with {text[-500:]!r}")
+    return len(list(filter(None, text.split(b"\n")))) - api.other_events

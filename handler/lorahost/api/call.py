@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from lorahost.engine.encoded_json import encode_json
-from lorahost.errors import BadRequest, HungUp, LorahostError, TooLarge
+from lorahost.errors import BadRequest, LorahostError, TooLarge
 from lorahost.service.admission.ticket import Ticket
 from lorahost.service.service import Uses
 from lorahost.tenants.tenant import Tenant
@@ -25,8 +26,8 @@ _CONTENT_TYPES = {
     "sse": "text/event-stream",
     "typed_sse": "text/event-stream",
 }
-# How long a caller may neither send nor read.
-STALL_SECONDS = 30.0
+# The share of `idle_timeout` by which a stream's deadline may be late.
+_DEADLINE_SLACK = 0.001
 
 
 class ResponseWriter(Protocol):
@@ -34,7 +35,8 @@ class ResponseWriter(Protocol):
 
     async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None: ...
 
-    async def write(self, data: bytes, *, last: bool) -> None: ...
+    async def write(self, data: bytes, *, last: bool) -> None:
+        """Raises HungUp if the caller has stopped reading."""
 
 
 def with_custom_attributes(headers: Mapping[str, str]) -> dict[str, str]:
@@ -93,6 +95,7 @@ class Call:
     ended_by: LorahostError | None = None
     # Is given the size of each block of the body that is kept, and may refuse it.
     count_body_bytes: Callable[[int], None] = lambda size: None
+    _extend_at: float = field(default=0, init=False)
 
     @cached_property
     def ticket(self) -> Ticket:
@@ -134,33 +137,33 @@ class Call:
     async def reply(self, value: Any, status: int = 200, content_type: str = "application/json") -> None:
         data = await _encode_reply(value)
         await self._start(status, {"content-type": content_type, "content-length": str(len(data))})
-        await self._write(data, last=True)
+        await self.writer.write(data, last=True)
 
     async def emit(self, framing: Framing, value: Any) -> None:
         """Writes one line of a stream. The reply begins only then, so that earlier failures get a status."""
         if self.status is None:
             self.framing = framing
             await self._start(200, {"content-type": _CONTENT_TYPES[framing], "cache-control": "no-cache"})
-        line = (await _encode_reply(value)).rstrip(b"\n")
+        line = (value if isinstance(value, bytes) else await _encode_reply(value)).rstrip(b"\n")
         if framing == "sse":
             line = b"data: " + line.removeprefix(b"data: ").replace(b"\n", b"\ndata: ") + b"\n"
         elif framing == "typed_sse":
             line = b"event: %b\ndata: %b\n" % (value["type"].encode(), line)
-        await self._write(line + b"\n", last=False)
-        if self.deadline and self.idle_timeout and not self.deadline.expired() and not self.ended_by:
-            self.deadline.reschedule(asyncio.get_running_loop().time() + self.idle_timeout)
+        await self.writer.write(line + b"\n", last=False)
+        if time.monotonic() >= self._extend_at:
+            self._extend_deadline()
 
     async def end_stream(self) -> None:
-        await self._write(b"", last=True)
+        await self.writer.write(b"", last=True)
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         self.status = status
         headers = headers | self.reply_headers | {"x-request-id": self.id}
         await self.writer.start(status, headers, streamed=self.framing is not None)
 
-    async def _write(self, data: bytes, *, last: bool) -> None:
-        try:
-            async with asyncio.timeout(min(STALL_SECONDS, self.idle_timeout or STALL_SECONDS)):
-                await self.writer.write(data, last=last)
-        except TimeoutError:
-            raise HungUp from None
+    def _extend_deadline(self) -> None:
+        """Sets it a little further ahead than is due, so that the next lines need no timer of their own."""
+        if self.deadline and self.idle_timeout and not self.deadline.expired() and not self.ended_by:
+            slack = self.idle_timeout * _DEADLINE_SLACK
+            self.deadline.reschedule(asyncio.get_running_loop().time() + self.idle_timeout + slack)
+            self._extend_at = time.monotonic() + slack

@@ -11,14 +11,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from typing import cast
 
 import h11
+from starlette.types import Scope
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from lorahost.api.joined_writes import JoiningTransport, WriteJoiner
 
 # What the kernel may hold of a reply. With its usual megabytes, a slow reader would look like a stalled one.
 _KERNEL_UNSENT_BYTES = 2**17
 # Many clients read an early refusal only after sending all of their body. They get this many stalls' time.
 _STALLS_FOR_AN_UNWANTED_BODY = 10
+_FLOW = "lorahost.flow"
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,12 @@ class _State(Enum):
     READER = auto()
 
 
+def flow_of(scope: Scope) -> FlowControl | None:
+    """The flow control of a request's connection, if that is one of ours."""
+    flow: FlowControl | None = scope.get("state", {}).get(_FLOW)
+    return flow
+
+
 class Connections:
     """A server's connections that are waiting for their clients."""
 
@@ -55,6 +67,7 @@ class Connections:
         # Both have the longest wait first. To close an idle one loses no work.
         self.idle: OrderedDict[Connection, None] = OrderedDict()
         self.transferring: OrderedDict[Connection, None] = OrderedDict()
+        self.joiner = WriteJoiner()
 
     def protocol(self) -> type[asyncio.Protocol]:
         """The value for uvicorn's `http` option."""
@@ -96,7 +109,10 @@ class Connection(H11Protocol):
         self._unsent = self.reply_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        self._joining = JoiningTransport(transport, self._pool.joiner, self.loop)
+        super().connection_made(cast(asyncio.Transport, self._joining))
+        # Each request's scope gets a copy of this.
+        self.app_state = self.app_state | {_FLOW: self.flow}
         with suppress(OSError):
             own = transport.get_extra_info("socket")
             own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
@@ -118,6 +134,7 @@ class Connection(H11Protocol):
         self._update()
 
     def on_response_complete(self) -> None:
+        self._joining.flush()
         self._enter(_State.APPLICATION)
         super().on_response_complete()
         self._update()

@@ -7,15 +7,20 @@ from urllib.parse import parse_qsl
 
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.flow_control import FlowControl
 
 from lorahost.api.authentication import RouteKind
-from lorahost.api.call import STALL_SECONDS, Call, Dialect, with_custom_attributes
+from lorahost.api.call import Call, Dialect, with_custom_attributes
+from lorahost.api.connections import flow_of
 from lorahost.api.openapi import describe_routes
 from lorahost.api.protocols.sagemaker_runtime import emulate_sagemaker_runtime
 from lorahost.api.request_runner import Handler, RequestRunner
 from lorahost.api.route_table import RouteRow, route_rows
 from lorahost.errors import HungUp, NotFound, WrongMethod
 from lorahost.service.service import Service
+
+# How long a caller may neither send nor read.
+STALL_SECONDS = 30.0
 
 
 def build_router(runner: RequestRunner) -> Router:
@@ -60,7 +65,9 @@ class _Endpoint:
         ]
         received = asyncio.Event()
         route, body = f"{scope['method']} {self.path}", _body(receive, received)
-        call = Call(route, self.dialect, with_custom_attributes(headers), arguments, body, _HttpWriter(send))
+        timeout = self.runner.service.settings.predict_timeout if self.kind == "inference" else None
+        writer = _HttpWriter(send, flow_of(scope), min(STALL_SECONDS, timeout or STALL_SECONDS))
+        call = Call(route, self.dialect, with_custom_attributes(headers), arguments, body, writer)
         if self.path.startswith("/endpoints/{endpoint}/invocations"):
             emulate_sagemaker_runtime(call, event_stream=self.path.endswith("-stream"))
 
@@ -97,10 +104,21 @@ class _HttpWriter:
     """A reply over ASGI."""
 
     send: Send
+    flow: FlowControl | None
+    stall_seconds: float
 
     async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self.send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def write(self, data: bytes, *, last: bool) -> None:
-        await self.send({"type": "http.response.body", "body": data, "more_body": not last})
+        message = {"type": "http.response.body", "body": data, "more_body": not last}
+        if self.flow and not self.flow.write_paused:
+            # This never waits, so it is spared a timer.
+            await self.send(message)
+            return
+        try:
+            async with asyncio.timeout(self.stall_seconds):
+                await self.send(message)
+        except TimeoutError:
+            raise HungUp from None

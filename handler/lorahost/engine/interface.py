@@ -141,8 +141,8 @@ class OpenAIRequest(Protocol):
     def choices(self) -> int:
         """How many completions it asks for, over all its prompts."""
 
-    async def respond(self) -> Json | AsyncGenerator[Json, None]:
-        """Runs the request. Returns the reply, or the chunks of a streamed one."""
+    async def respond(self) -> Json | AsyncGenerator[Json | bytes, None]:
+        """Runs the request. Returns the reply, or the chunks of a streamed one, which may be encoded."""
 
 
 Api = Literal["responses", "messages", "count_tokens", "tokenize", "detokenize"]

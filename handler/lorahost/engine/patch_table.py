@@ -99,6 +99,24 @@ SUBMIT_RENDERING = _row(
     "The renderer's threads are first come, first served, so one tenant's prompts would hold up all",
     "concurrent.futures:Executor.submit",
 )
+RENDER_COMPLETION, TOKENIZE_PROMPTS = _rows(
+    "server",
+    "Handing a short prompt to a thread costs more than tokenising it",
+    "vllm.renderers.base:BaseRenderer.",
+    "render_cmpl_async",
+    "tokenize_prompts_async",
+)
+_COSTLY_CHUNKS = "Each token of a plain stream is built and validated as several pydantic models"
+COMPLETION_STREAM = _row(
+    "server",
+    _COSTLY_CHUNKS,
+    "vllm.entrypoints.openai.completion.serving:OpenAIServingCompletion.completion_stream_generator",
+)
+CHAT_STREAM = _row(
+    "server",
+    _COSTLY_CHUNKS,
+    "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat.chat_completion_stream_generator",
+)
 _LARGE_REPLY = "A reply with many log-probs is built in the event loop"
 COMPLETION_REPLY = _row(
     "server",

@@ -4,6 +4,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import to_json
+
 from lorahost.api.call import Call, Framing
 from lorahost.api.leases import check_one_for_each, lease_listed, together
 from lorahost.api.protocols.lmi_tgi_parameters import Parameters
@@ -90,7 +92,11 @@ async def _stream(
     async with aclosing(completion.generation.steps()) as steps:
         async for step in steps:
             line = await builder.line(completion, step)
-            await call.emit(framing, await lease.formatters.format_output(line))
+            if lease.formatters.output or step.finish:
+                await call.emit(framing, await lease.formatters.format_output(line))
+            else:
+                # Quicker than `emit`'s encoder, which must also take any text of a caller's or a formatter's.
+                await call.emit(framing, to_json(line))
 
 
 def _inputs(body: Json, each: list[AdapterRef | None] | None) -> list[str]:

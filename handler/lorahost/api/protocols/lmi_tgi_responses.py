@@ -74,7 +74,8 @@ class ResponseBuilder:
     async def line(self, completion: Completion, step: Step) -> Json:
         """Records a step of a stream, and returns its line."""
         completion.add(step)
-        await self._pacer.add(len(step.top_tokens))
+        if step.top_tokens:
+            await self._pacer.add(len(step.top_tokens))
         # TGI counts tokens from 1, and LMI from 0.
         index = len(completion.texts) if self.tgi else len(completion.texts) - 1
         line: Json = {"index": index, "token": self._generated(step)}
@@ -114,11 +115,14 @@ class ResponseBuilder:
 
     def _generated(self, step: Step) -> Json:
         # LMI's clients join every token's text, and TGI's leave out the special ones.
-        token = self._token(step.token if self.tgi else step.token._replace(text=step.text))
-        if self.tgi and step.top_tokens:
+        token = self._token(step.token)
+        if not self.tgi:
+            token["text"] = step.text
+        elif step.top_tokens:
             token["alternative_tokens"] = [self._token(other) for other in step.top_tokens]
         return token
 
     def _token(self, token: Token) -> Json:
-        shared = {"id": token.id, "text": token.text, "logprob": token.logprob}
-        return shared | ({"special": token.special} if self.tgi else {"log_prob": token.logprob})
+        if self.tgi:
+            return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
+        return {"id": token.id, "text": token.text, "logprob": token.logprob, "log_prob": token.logprob}

@@ -1,6 +1,7 @@
 """Bodies with `prompt` or `messages`, which vLLM's OpenAI layer answers."""
 
 import asyncio
+import json
 from contextlib import aclosing
 from functools import partial
 
@@ -33,7 +34,11 @@ async def generate_openai(
         return reply
     async with aclosing(reply) as chunks:
         async for chunk in chunks:
-            await call.emit(framing, await lease.formatters.format_output(chunk))
+            if lease.formatters.output:
+                decoded = json.loads(chunk) if isinstance(chunk, bytes) else chunk
+                await call.emit(framing, await lease.formatters.format_output(decoded))
+            else:
+                await call.emit(framing, chunk)
     if framing == "sse":
         await call.emit(framing, "[DONE]")
     return None

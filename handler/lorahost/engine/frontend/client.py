@@ -27,6 +27,7 @@ from lorahost.engine.frontend.packed_logprobs import pack_logprobs
 from lorahost.engine.frontend.request_submitter import Caller
 from lorahost.engine.frontend.sequence_feeder import SequenceFeeder
 from lorahost.engine.frontend.session import VllmSession
+from lorahost.engine.frontend.short_prompts import tokenize_short_prompts_in_loop
 from lorahost.engine.frontend.template_sandbox import TemplateSandbox
 from lorahost.engine.frontend.text_frontend import TextFrontend, base_frontend
 from lorahost.engine.frontend.workers import Workers
@@ -106,6 +107,7 @@ class VllmEngine:
                 f"The model loaded, but cannot answer on this device in {self.dtype}: {self.failure or error}"
             ) from None
         render_in_turns(self._llm)
+        tokenize_short_prompts_in_loop(self._llm.renderer)
         self._collector = FrontendCollector()
         self._link.send(Ready())
 

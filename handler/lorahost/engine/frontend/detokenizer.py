@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from transformers import TokenizersBackend
 from vllm.tokenizers import TokenizerLike
 
 _UNFINISHED = "\ufffd"
@@ -17,11 +18,16 @@ class Detokenizer:
 
     def __init__(self, tokenizer: TokenizerLike, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
+        # vLLM's threads work on copies of it, and its own detokenizer uses it in the event loop too.
+        self._backend = tokenizer.backend_tokenizer if isinstance(tokenizer, TokenizersBackend) else None
         endings = (list(prompt[-count:]) for count in range(1, 9))
         self._context = next((ids for ids in endings if _UNFINISHED not in self.text_of(ids)), [])
+        self._context_length = len(self.text_of(self._context))
         self._pending: list[int] = []
 
     def text_of(self, ids: Sequence[int]) -> str:
+        if self._backend is not None:
+            return str(self._backend.decode(ids, skip_special_tokens=False))
         # The embedding may have more rows than the tokenizer has tokens.
         tokens = filter(None, self._tokenizer.convert_ids_to_tokens(list(ids)))
         return str(self._tokenizer.convert_tokens_to_string(list(tokens)))
@@ -36,6 +42,7 @@ class Detokenizer:
         if not text or (text.endswith(_UNFINISHED) and len(self._pending) < _MOST_PENDING):
             return ""
         self._context, self._pending = self._pending, []
+        self._context_length = len(self.text_of(self._context))
         return text
 
     def flush(self) -> str:
@@ -43,7 +50,7 @@ class Detokenizer:
         return text
 
     def _after_context(self, ids: list[int]) -> str:
-        return self.text_of(self._context + ids)[len(self.text_of(self._context)) :]
+        return self.text_of(self._context + ids)[self._context_length :]
 
 
 class StopSequences:
@@ -55,6 +62,8 @@ class StopSequences:
         self.found = False
 
     def add(self, text: str, *, last: bool) -> str:
+        if not self._sequences:
+            return text
         window = self._tail + text
         matches = [(at + len(stop), at) for stop in self._sequences if (at := window.find(stop)) >= 0]
         self.found = bool(matches)

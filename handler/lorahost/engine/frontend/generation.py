@@ -1,13 +1,13 @@
 """`interface.Generation` on vLLM: one completion, token by token, as LMI and TGI describe it."""
 
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
 from vllm.inputs import tokens_input
-from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from lorahost.engine.frontend.detokenizer import Detokenizer, StopSequences
+from lorahost.engine.frontend.packed_logprobs import Scores, chosen_logprob
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
 from lorahost.engine.frontend.text_frontend import TextFrontend
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, validation_errors
@@ -16,9 +16,6 @@ from lorahost.errors import GenerationFailed, InvalidRequest
 
 # JSON has no minus infinity. vLLM's OpenAI layer writes the same.
 _IMPOSSIBLE = -9999.0
-
-# The log-probs at one position, by token id.
-_Scores = Mapping[int, Logprob]
 
 
 class VllmGeneration:
@@ -51,7 +48,7 @@ class VllmGeneration:
                     raise GenerationFailed(COULD_NOT_FINISH)
                 for index, token in enumerate(choice.token_ids):
                     reason = choice.finish_reason if index == len(choice.token_ids) - 1 else None
-                    step = self._step(token, choice.logprobs[index] if choice.logprobs else {}, reason)
+                    step = self._step(token, choice.logprobs[index] if choice.logprobs else None, reason)
                     count += 1
                     if step.finish:
                         # The engine may have gone on past a stop sequence, which is not the caller's to pay.
@@ -78,19 +75,24 @@ class VllmGeneration:
                 prompt_logprobs=0 if params.prompt_logprobs else None,
                 output_kind=RequestOutputKind.DELTA,
                 detokenize=False,
+                skip_clone=True,
             )
 
-    def _step(self, token: int, scores: _Scores, reason: str | None) -> Step:
-        ranked = sorted(scores, key=lambda id_: scores[id_].rank or 0)[: self._params.top_logprobs]
-        top_tokens = [self._token(id_, self._text.peek(id_), scores) for id_ in ranked]
+    def _step(self, token: int, scores: Scores | None, reason: str | None) -> Step:
+        top_tokens = self._top_tokens(scores) if self._params.top_logprobs and scores else []
         # A stop token is no part of the answer, even if the tokenizer takes it for ordinary text.
         hidden = (token in self._special or reason == "stop") and not self._params.keep_special
         own = "" if hidden else self._text.add(token)
         text = self._stops.add(own + (self._text.flush() if reason else ""), last=bool(reason))
         # Clients join the texts of the tokens that are not special.
         special = hidden and not text
-        reported = self._token(token, self._text.text_of([token]) if special else text, scores)
-        return Step(reported._replace(special=special), text, top_tokens, self._finish_reason(reason))
+        logprob = None if scores is None else max(chosen_logprob(scores, token), _IMPOSSIBLE)
+        reported = Token(token, self._text.text_of([token]) if special else text, logprob, special)
+        return Step(reported, text, top_tokens, self._finish_reason(reason))
+
+    def _top_tokens(self, scores: Scores) -> list[Token]:
+        ranked = sorted(scores, key=lambda id_: scores[id_].rank or 0)[: self._params.top_logprobs]
+        return [self._token(id_, self._text.peek(id_), scores) for id_ in ranked]
 
     def _finish_reason(self, vllms_reason: str | None) -> FinishReason | None:
         if self._stops.found:
@@ -99,11 +101,11 @@ class VllmGeneration:
             return None
         return "length" if vllms_reason == "length" else "eos_token"
 
-    def _prefill(self, positions: Iterable[_Scores | None]) -> Iterable[Token]:
+    def _prefill(self, positions: Iterable[Scores | None]) -> Iterable[Token]:
         text = Detokenizer(self._frontend.tokenizer, [])
         pairs = zip(self.prompt, positions, strict=True)
         return (self._token(token, text.add(token), scores or {}) for token, scores in pairs)
 
-    def _token(self, token: int, text: str, scores: _Scores) -> Token:
+    def _token(self, token: int, text: str, scores: Scores) -> Token:
         logprob = max(scores[token].logprob, _IMPOSSIBLE) if token in scores else None
         return Token(token, text, logprob, token in self._special)

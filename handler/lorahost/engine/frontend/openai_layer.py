@@ -22,6 +22,7 @@ from lorahost.engine.frontend.chat_renderer import ChatRenderer, with_plain_part
 from lorahost.engine.frontend.grammar_checks import check_grammar_beside_tools
 from lorahost.engine.frontend.openai_logprobs import DeferredLogprobs
 from lorahost.engine.frontend.openai_serving import ChatServing, CompletionServing, PartialReply
+from lorahost.engine.frontend.plain_chunks import PlainChunks
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, validation_errors
 from lorahost.errors import GenerationFailed, InvalidRequest
@@ -128,7 +129,7 @@ class VllmOpenAIRequest:
         prompts = texts + (len(embeddings) if isinstance(embeddings, list) else embeddings is not None)
         return max(prompts, 1) * (self.request.n or 1)
 
-    async def respond(self) -> Json | AsyncGenerator[Json, None]:
+    async def respond(self) -> Json | AsyncGenerator[Json | bytes, None]:
         if isinstance(self.request, ChatCompletionRequest):
             await check_grammar_beside_tools(self.request, self.submitter.grammars)
         with validation_errors():
@@ -138,6 +139,8 @@ class VllmOpenAIRequest:
                 else self._own_copy(self.layer.completion).create_completion(self.request)
             )
         raise_if_failed(reply.reply if isinstance(reply, PartialReply) else reply, self.submitter)
+        if isinstance(reply, PlainChunks):
+            return reply.encode()
         if isinstance(reply, AsyncGenerator):
             return self._chunks(reply)
         return await self._complete(reply) if isinstance(reply, PartialReply) else reply.model_dump()
@@ -162,10 +165,12 @@ class VllmOpenAIRequest:
                 owner["prompt_logprobs"] = await self._logprobs.prompt_logprobs(prompt)
         return reply
 
-    async def _chunks(self, events: AsyncGenerator[str, None]) -> AsyncGenerator[Json, None]:
+    async def _chunks(self, events: AsyncGenerator[str, None]) -> AsyncGenerator[Json | bytes, None]:
         async with aclosing(events):
             async for event in events:
-                if event.startswith("data: {"):
+                if event.startswith('data: {"id":') and not self._logprobs.has_deferred:
+                    yield event.removeprefix("data: ").rstrip("\n").encode()
+                elif event.startswith("data: {"):
                     chunk = json.loads(event.removeprefix("data: "))
                     if "error" in chunk:
                         # By now only the submitter can refuse a request, so any other error is a bug.

@@ -47,6 +47,10 @@ class DeferredLogprobs:
         self._text_offsets: defaultdict[int, int] = defaultdict(int)
         self._pacer = Pacer()
 
+    @property
+    def has_deferred(self) -> bool:
+        return bool(self._deferred)
+
     def defer(
         self,
         placeholder: type[BaseModel],

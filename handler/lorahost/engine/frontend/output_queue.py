@@ -26,7 +26,9 @@ class OutputQueue:
     def __init__(self, collector: RequestOutputCollector) -> None:
         early = cast(RequestOutput | None, collector.get_nowait())
         self._outputs: deque[RequestOutput | Exception] = deque([early] if early else [])
-        self._arrived = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        # What the reader waits for, or last did.
+        self._arrival: asyncio.Future[None] | None = None
         self._are_deltas = collector.aggregate
         # How many more outputs may be merged into the last one.
         self._room = 0
@@ -36,9 +38,9 @@ class OutputQueue:
         if self._outputs:
             # Other callers get a turn between two outputs.
             await asyncio.sleep(0)
-        while not self._outputs:
-            self._arrived.clear()
-            await self._arrived.wait()
+        else:
+            self._arrival = self._loop.create_future()
+            await self._arrival
         if isinstance(output := self._outputs.popleft(), Exception):
             raise output
         return output
@@ -55,7 +57,8 @@ class OutputQueue:
         else:
             self._outputs.append(output)
             self._room = MAX_MERGED - 1 if self._are_deltas else 0
-        self._arrived.set()
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
 
 def yield_between_steps(engine_core: EngineCoreClient) -> None:

@@ -32,6 +32,11 @@ def pack_logprobs() -> None:
     patch_table.LOGPROBS_PROCESSOR.apply(PackingProcessor)
 
 
+def _width(top: int) -> int | None:
+    """What is kept of a row. The engine pads a step's rows to the widest that any request has asked for."""
+    return None if top == -1 else top + 1
+
+
 class _Table:
     """The log-probs of one prompt or completion. A row has the chosen token, and then the likeliest ones."""
 
@@ -43,14 +48,24 @@ class _Table:
         self._last_read: tuple[int, Scores] = (-1, {})
 
     def append(self, ids: ArrayLike, logprobs: ArrayLike, ranks: ArrayLike, top: int) -> None:
-        # The engine pads a step's rows to the widest that any request has asked for.
-        kept = np.s_[:, : None if top == -1 else top + 1]
+        kept = np.s_[:, : _width(top)]
         rows = np.asarray(ids, np.int32)[kept]
         ends = len(self.ids) + rows.shape[1] * np.arange(1, len(rows) + 1, dtype=np.int64)
         self._row_starts.frombytes(ends.tobytes())
         self.ids.frombytes(rows.tobytes())
         self.logprobs.frombytes(np.asarray(logprobs, np.float32)[kept].tobytes())
         self.ranks.frombytes(np.asarray(ranks, np.int32).tobytes())
+
+    def append_row(self, step: LogprobsLists, top: int) -> None:
+        """As `append` for a step of one token, where that would spend its time in calls of numpy."""
+        width = _width(top)
+        self.ids.fromlist(step.logprob_token_ids[0, :width].tolist())
+        self.logprobs.fromlist(step.logprobs[0, :width].tolist())
+        self.ranks.append(step.sampled_token_ranks.item())
+        self._row_starts.append(len(self.ids))
+
+    def chosen(self, row: int) -> float:
+        return self.logprobs[self._row_starts[row]]
 
     def read(self, row: int) -> Scores:
         if self._last_read[0] != row:
@@ -88,6 +103,9 @@ class _Position(Scores):
     def __len__(self) -> int:
         return len(self._table.read(self._row))
 
+    def chosen(self) -> float:
+        return self._table.chosen(self._row)
+
 
 class _Prompt(_Table):
     """A prompt's positions. The first token has no log-probs."""
@@ -98,6 +116,11 @@ class _Prompt(_Table):
     def __iter__(self) -> Iterator[Scores | None]:
         yield None
         yield from (_Position(self, row) for row in range(len(self.ranks)))
+
+
+def chosen_logprob(scores: Scores, token: int) -> float:
+    """The log-prob of the token that was chosen at this position, without decoding the position."""
+    return scores.chosen() if isinstance(scores, _Position) else scores[token].logprob
 
 
 def has_nan(prompt_logprobs: PromptLogprobs | None) -> bool:
@@ -122,10 +145,13 @@ class PackingProcessor(LogprobsProcessor):
         if self._may_keep and not self._may_keep(count):
             return
         table = self._samples = self._samples or _Table(self.tokenizer)
-        table.append(ids, logprobs, ranks, self.num_logprobs)
-        rows = range(len(self.logprobs), len(table.ranks))
-        self.logprobs.extend(cast(list[dict[int, Logprob]], [_Position(table, row) for row in rows]))
-        self.cumulative_logprob = sum(logprobs[:, 0].tolist(), self.cumulative_logprob or 0.0)
+        if len(ids) == 1:
+            table.append_row(logprobs_lists, self.num_logprobs)
+        else:
+            table.append(ids, logprobs, ranks, self.num_logprobs)
+        for row in range(len(self.logprobs), len(table.ranks)):
+            self.logprobs.append(cast("dict[int, Logprob]", _Position(table, row)))
+            self.cumulative_logprob = (self.cumulative_logprob or 0.0) + table.chosen(row)
 
     @patch_table.PROMPT_LOGPROBS.overrides
     def _update_prompt_logprobs(self, prompt_logprobs_tensors: LogprobsTensors) -> None:

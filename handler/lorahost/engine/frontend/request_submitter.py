@@ -224,8 +224,12 @@ class RequestSubmitter:
 
 
 def _check_output(output: RequestOutput, statistics: list[RequestStateStats | None]) -> None:
-    is_corrupted = any(own and own.is_corrupted for own in [output.metrics, *statistics])
-    if is_corrupted or has_nan(output.prompt_logprobs):
+    """This runs for every token, and loops are several times quicker than `any`."""
+    for own in (output.metrics, *statistics):
+        if own and own.is_corrupted:
+            raise GenerationFailed(OVERFLOWED)
+    if output.prompt_logprobs and has_nan(output.prompt_logprobs):
         raise GenerationFailed(OVERFLOWED)
-    if any(choice.finish_reason == "error" for choice in output.outputs):
-        raise GenerationFailed(COULD_NOT_FINISH)
+    for choice in output.outputs:
+        if choice.finish_reason == "error":
+            raise GenerationFailed(COULD_NOT_FINISH)

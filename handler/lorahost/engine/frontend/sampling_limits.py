@@ -23,7 +23,11 @@ def check_sampling_limits(sampling: SamplingParams, inputs: InputProcessor) -> N
     if repetition := sampling.repetition_detection:
         _at_most(2**9, repetition.max_pattern_size, "as `repetition_detection.max_pattern_size`")
         _at_most(2**9, repetition.min_count, "as `repetition_detection.min_count`")
-    if inputs.vllm_config.use_v2_model_runner:
+    # On a GPU vLLM works its choice of runner out anew each time.
+    fills_buffers = (
+        sampling.allowed_token_ids or sampling.logit_bias or sampling.min_tokens or sampling.bad_words
+    )
+    if fills_buffers and inputs.vllm_config.use_v2_model_runner:
         _check_v2_buffers(sampling, inputs)
 
 

@@ -11,7 +11,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 from vllm.exceptions import GenerationError, GracefulHTTPError, VLLMClientError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from lorahost.engine.frontend import fair_rendering, template_sandbox
+from lorahost.engine.frontend import fair_rendering, short_prompts, template_sandbox
 from lorahost.errors import (
     EngineError,
     GenerationFailed,
@@ -67,8 +67,9 @@ def validation_errors(*also: type[Exception]) -> Iterator[None]:
 
 def _raised_by_a_check(error: Exception) -> bool:
     """Whether we called vLLM or a schema, with no lorahost frame between that call and the raise."""
-    # That module only passes on what vLLM's threads raise.
-    packages = (one.partition(".")[0] for one in _modules(error) if one != fair_rendering.__name__)
+    # These modules only pass on what vLLM's renderer raises.
+    between = fair_rendering.__name__, short_prompts.__name__
+    packages = (one.partition(".")[0] for one in _modules(error) if one not in between)
     called = list(dropwhile(lambda package: package in ("lorahost", "contextlib"), packages))
     return bool(called) and called[0] in ("vllm", "pydantic") and "lorahost" not in called
 
