@@ -20,10 +20,13 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from benchmarks.s3_server import BUCKET
+from lorahost.checkpoint.safetensors_io import read_header
+from lorahost.checkpoint.stream_plan import WeightsFile
 from lorahost.engine.sharding.single_rank import as_rank
 from lorahost.engine.vllm_config import create_config
 from lorahost.engine.worker.weight_loaders import FilesLoader, ShardsLoader
 from lorahost.engine.worker_env import WORKER_ENV_VARIABLE, WeightsLocation, WorkerEnv
+from lorahost.storage import open_storage
 from lorahost.storage.s3 import client
 
 WEIGHTS = "model.safetensors"
@@ -53,7 +56,8 @@ def ours(source: Path, location: str, *, sharded: bool = True, endpoint: str | N
     loader = ShardsLoader if sharded else FilesLoader
     with tempfile.TemporaryDirectory() as work:
         env = WorkerEnv(work=Path(work), server=os.getpid())
-        env.weights_file.write_text(WeightsLocation(location=location, files=[WEIGHTS]).model_dump_json())
+        files = [WeightsFile(WEIGHTS, None, read_header(open_storage(str(source)), WEIGHTS).tensors)]
+        env.weights_file.write_text(WeightsLocation(location=location, files=files).model_dump_json())
         os.environ[WORKER_ENV_VARIABLE] = env.model_dump_json()
         return _timed(source, lambda model, c: loader(c.load_config).load_weights(model, c.model_config))
 

@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from tests.server.conftest import assert_close
+from tests.server.conftest import Tenants, assert_close
 from tests.support.commands import lorahost
-from tests.support.models import edit_json
+from tests.support.models import edit_json, make_model
 from tests.support.server import Server, upload
 from tests.support.zoo import SOUND, make_lora
 
@@ -101,11 +101,17 @@ def test_chunks_come_from_s3_through_throttling_and_resets(folder, tenants, pref
     assert not faults
 
 
-def test_an_unsharded_model_streams_from_s3(tenants, prefix):
+def test_an_unsharded_model_streams_from_s3_once_for_two_ranks(prefix, s3, tmp_path):
+    # Large enough for each rank to fetch a part.
+    tenants = Tenants(make_model(tmp_path / "base", intermediate_size=2048), tmp_path)
     upload(tenants["a"], f"{prefix}/adapters/a")
-    with Server(model_id=upload(tenants.base, prefix), dtype="fp32") as server:
+    options = {"dtype": "fp32", "tensor_parallel_degree": 2, "variables": s3.variables}
+    with Server(model_id=upload(tenants.base, prefix), **options) as server:
+        tenants.assert_served(server, None, None)
         tenants.assert_served(server, "a", "a")
         assert sum(path.stat().st_size for path in server.cache.rglob("model/*.safetensors")) < 2**13
+    sent = sum(size for path, size in s3.sent if path.endswith("/model.safetensors"))
+    assert 1 <= sent / (tenants.base / "model.safetensors").stat().st_size <= 1.05
 
 
 def test_vllms_own_options_reach_it(folder, tenants):

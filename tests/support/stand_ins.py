@@ -134,6 +134,8 @@ class FaultyS3(_Listening):
         self.fault = lambda method, path: None
         self.inspect = lambda request, body: None
         self.seen, self._trust = [], {}
+        # The path and the size of each body that was passed on.
+        self.sent = []
         if certificate_folder:
             authority, self.tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             authority.issue_cert("127.0.0.1").configure_cert(self.tls)
@@ -176,6 +178,7 @@ class FaultyS3(_Listening):
         kept = {
             name: value for name, value in kept.items() if name not in ("connection", "transfer-encoding")
         }
+        self.sent.append((request.path, len(content)))
         request.close_connection = fault is not None
         if fault != "lose":
             _send(request, reply.status, content, kept, cut=len(content) // 2 if fault else None)

@@ -12,6 +12,7 @@ from lorahost.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest,
 from lorahost.checkpoint.model_config import normalize_config, parse_config
 from lorahost.checkpoint.model_task import MODULES_FILE, task_of
 from lorahost.checkpoint.safetensors_io import SafetensorsHeader, read_header
+from lorahost.checkpoint.stream_plan import WeightsFile
 from lorahost.errors import CheckpointError, SettingsError, StorageError, safe_repr
 from lorahost.settings import FAST_LOADER, Settings
 from lorahost.storage import FileEntry, Source, Storage, open_source, open_storage
@@ -84,6 +85,14 @@ class ModelFiles:
         with ThreadPoolExecutor(16) as pool:
             headers = pool.map(lambda name: read_header(storage, name), self.safetensors)
             return dict(zip(self.safetensors, headers, strict=True))
+
+    def files_to_stream(self, staged: Path) -> list[WeightsFile]:
+        """The safetensors files. Those in S3 are held to the versions that were listed."""
+        versions = {entry.name: entry.version for entry in self.weight_files if self.streamed_from}
+        headers = self.headers or {
+            name: read_header(FolderStorage(staged), name) for name in self.safetensors
+        }
+        return [WeightsFile(name, versions.get(name), header.tensors) for name, header in headers.items()]
 
     def stage(self, folder: Path, *, stream: bool = True) -> None:
         """Links or downloads into `folder`. Streamed files are represented by their headers alone."""

@@ -16,7 +16,7 @@ from lorahost.checkpoint.manifest import Chunk, Manifest
 from lorahost.errors import StorageError
 from lorahost.storage import Storage
 
-_NAME = "lorahost-chunks"
+_NAME = "lorahost-weights"
 _STOP = 0
 
 
@@ -24,6 +24,14 @@ def create_shared_memory() -> tuple[int, str]:
     """A descriptor, and the path by which other processes on this machine open it."""
     descriptor = os.memfd_create(_NAME)
     return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def open_shared_memory(path: str) -> int | None:
+    """None if this process cannot reach it, or if that path is something else."""
+    try:
+        return os.open(path, os.O_RDWR) if _NAME in os.readlink(path) else None
+    except OSError:
+        return None
 
 
 class PrefetchedChunks:
@@ -41,10 +49,10 @@ class PrefetchedChunks:
     @classmethod
     def take_over(cls, path: str, manifest: Manifest) -> "PrefetchedChunks | None":
         """Stops the fetching. None if that path is not the shared memory."""
+        if (descriptor := open_shared_memory(path)) is None:
+            return None
         try:
-            if _NAME not in os.readlink(path):
-                return None
-            prefetched = cls(os.open(path, os.O_RDWR), manifest)
+            prefetched = cls(descriptor, manifest)
         except OSError:
             return None
         prefetched._memory[_STOP] = 1

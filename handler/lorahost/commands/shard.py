@@ -136,7 +136,8 @@ def _stage(
         read_base_pooler(model, files)
         save_file(read_head_tensors(model, files), staged / HEAD_FILE)
     location = model.streamed_from.location if model.streamed_from else str(files)
-    env.weights_file.write_text(WeightsLocation(location=location, files=model.safetensors).model_dump_json())
+    source = WeightsLocation(location=location, files=model.files_to_stream(files))
+    env.weights_file.write_text(source.model_dump_json())
     return staged, layout, described, weights_hash
 
 

@@ -1,11 +1,13 @@
 """What the server tells the processes that vLLM starts, before they can take messages."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel
 
 from lorahost.adapter_features import Feature
+from lorahost.checkpoint.stream_plan import BLOCKS_FOR_A_RANK, WeightsFile
 from lorahost.settings.environment import variable
 
 # Holds a `WorkerEnv`. Where it is unset, vLLM is running for someone else and the plugin changes nothing.
@@ -42,6 +44,14 @@ class WorkerEnv(BaseModel):
         """Where the server writes the `WeightsLocation`."""
         return self.work / "weights.json"
 
+    def claim_rank(self, ranks: int) -> int | None:
+        """A number below `ranks` that no other caller on this machine gets. None once all are taken."""
+        for rank in range(ranks):
+            with suppress(FileExistsError):
+                (self.work / f"rank-{rank}").touch(exist_ok=False)
+                return rank
+        return None
+
     @property
     def timing_file(self) -> Path:
         """Where a worker writes how many seconds its weights took to load."""
@@ -53,7 +63,11 @@ class WeightsLocation(BaseModel):
 
     location: str
     # The safetensors files to stream from there, if it is an unsharded model in S3.
-    files: list[str] = []
+    files: list[WeightsFile] = []
+    # The size of the ring buffer that they pass through. Its path, and how many ranks share it.
+    ring_blocks: int = BLOCKS_FOR_A_RANK
+    ring: str | None = None
+    ranks: int = 1
     # The path of the shared memory that chunks were prefetched into.
     prefetched: str | None = None
 

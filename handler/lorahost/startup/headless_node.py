@@ -17,10 +17,11 @@ from lorahost.settings import Settings
 from lorahost.settings.topology import Topology
 from lorahost.settings.vllm_option_classes import refuse_harmful_options
 from lorahost.startup.compile_cache.replica import CompileCache
-from lorahost.startup.launch import nodes_deadline, weights_location
+from lorahost.startup.launch import nodes_deadline
 from lorahost.startup.phases import PhaseTimer
 from lorahost.startup.prefetch_process import prefetching
 from lorahost.startup.preparer_client import PreparerClient
+from lorahost.startup.weights_location import publish_weights
 from lorahost.startup.working_folder import working_folder
 
 if TYPE_CHECKING:
@@ -65,7 +66,8 @@ def run_headless_node(settings: Settings) -> None:
             phases.begin("config")
             vllm_config = serving_config(settings, model, config.staged, env, start.slots)
             require_alike(start.derived, derived_values(vllm_config), topology.node)
-            env.weights_file.write_text(weights_location(config, prefetched).model_dump_json())
+            ranks = vllm_config.parallel_config.local_world_size
+            running.enter_context(publish_weights(config, env, prefetched, ranks))
             phases.begin("engine")
             link.watch()
             workers = HeadlessWorkers(vllm_config, env)

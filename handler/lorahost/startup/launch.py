@@ -1,7 +1,6 @@
 """The order of start-up, up to a loaded engine. What can be refused without the engine is refused first."""
 
 import logging
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -17,7 +16,7 @@ from lorahost.engine.nodes.connection import Start
 from lorahost.engine.nodes.description import describe_node
 from lorahost.engine.nodes.link import NodeLink
 from lorahost.engine.process_setup import import_engine, set_up_process
-from lorahost.engine.worker_env import WeightsLocation, WorkerEnv
+from lorahost.engine.worker_env import WorkerEnv
 from lorahost.errors import SettingsError, about_adapter, safe_repr
 from lorahost.preparer.process import PreparerConfig, StartupResult
 from lorahost.processes.lifetime import make_children_die_with_parent
@@ -28,6 +27,7 @@ from lorahost.startup.compile_cache.replica import CompileCache
 from lorahost.startup.phases import PhaseTimer
 from lorahost.startup.prefetch_process import prefetching
 from lorahost.startup.preparer_client import PreparerClient
+from lorahost.startup.weights_location import publish_weights
 from lorahost.startup.working_folder import working_folder
 
 if TYPE_CHECKING:
@@ -104,7 +104,8 @@ def launch(
                 phases.begin("nodes")
                 start = Start(slots=slots, derived=derived_values(vllm_config))
                 link.gather(describe_node(settings, model), start, deadline)
-            env.weights_file.write_text(weights_location(config, prefetched).model_dump_json())
+            ranks = vllm_config.parallel_config.local_world_size
+            running.enter_context(publish_weights(config, env, prefetched, ranks))
             phases.begin("engine")
             engine = VllmEngine(vllm_config, env, settings, link, model.task, pooler)
             running.callback(engine.close)
@@ -131,12 +132,3 @@ def _judge_start_up_adapters(
         with about_adapter(label):
             limits.check(preparation.prepared)
     return limits
-
-
-def weights_location(config: PreparerConfig, prefetched: str | None) -> WeightsLocation:
-    model = config.model
-    if model.chunks:
-        return WeightsLocation(location=model.chunks.location, prefetched=prefetched)
-    if model.streamed_from:
-        return WeightsLocation(location=model.streamed_from.location, files=model.safetensors)
-    return WeightsLocation(location=os.fspath(config.staged))

@@ -29,7 +29,7 @@ def prefetching(model: ModelFiles, topology: Topology) -> Iterator[str | None]:
     def fetch() -> None:
         die_with_parent()
         ranks = topology.own_ranks(len(manifest.ranks))
-        PrefetchedChunks(descriptor, manifest).fill(storage, _free_memory() // 2, ranks, topology.engines)
+        PrefetchedChunks(descriptor, manifest).fill(storage, shared_memory_budget(), ranks, topology.engines)
 
     process = multiprocessing.get_context("fork").Process(target=fetch, name="lorahost-prefetch")
     process.start()
@@ -43,9 +43,10 @@ def prefetching(model: ModelFiles, topology: Topology) -> Iterator[str | None]:
         os.close(descriptor)
 
 
-def _free_memory() -> int:
+def shared_memory_budget() -> int:
+    """Half of the free memory. The size of /dev/shm does not bound an anonymous file."""
     free: int = psutil.virtual_memory().available
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             free = min(free, int(Path(path).read_text()))
-    return free
+    return free // 2

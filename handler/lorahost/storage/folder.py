@@ -58,15 +58,17 @@ class FolderStorage(Storage):
         with disk_errors(self.describe(entry.name)):
             shutil.copyfile(self._file(entry.name), target)
         if self.stat(entry.name) != entry:
-            raise StorageError(
-                f"{self.describe(entry.name)} changed while it was read. Try again."
-            ).transient()
+            raise self._changed(entry.name)
 
     def local_file(self, entry: FileEntry) -> Path:
         return self._file(entry.name)
 
-    def read_scattered(self, name: str, targets: Sequence[memoryview], offset: int = 0) -> None:
+    def read_scattered(
+        self, name: str, targets: Sequence[memoryview], offset: int = 0, version: str | None = None
+    ) -> None:
         with disk_errors(self.describe(name)), self._file(name).open("rb", buffering=0) as file:
+            if version and _version(os.fstat(file.fileno())) != version:
+                raise self._changed(name)
             file.seek(offset)
             for target in targets:
                 while target:
@@ -114,6 +116,9 @@ class FolderStorage(Storage):
 
     def _file(self, name: str) -> Path:
         return self.path / safe_name(name)
+
+    def _changed(self, name: str) -> StorageError:
+        return StorageError(f"{self.describe(name)} changed while it was read. Try again.").transient()
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:

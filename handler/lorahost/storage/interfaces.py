@@ -55,8 +55,10 @@ class Storage(Source):
     def stat(self, name: str) -> FileEntry | None: ...
 
     @abstractmethod
-    def read_scattered(self, name: str, targets: Sequence[memoryview], offset: int = 0) -> None:
-        """Fills each of `targets` in turn with consecutive bytes, or raises."""
+    def read_scattered(
+        self, name: str, targets: Sequence[memoryview], offset: int = 0, version: str | None = None
+    ) -> None:
+        """Fills each of `targets` in turn with consecutive bytes, of that `version` if given, or raises."""
 
     @abstractmethod
     def read_if_changed(self, name: str, version: str | None, limit: int) -> tuple[bytes, str] | None:

@@ -97,11 +97,32 @@ class S3Storage(Storage):
         with disk_errors(f"The local copy of {entry.name}"), target.open("wb") as file:
             for offset in range(0, entry.size, len(buffer) or 1):
                 part = buffer[: entry.size - offset]
-                self._read_range(entry.name, [part], offset, entry.version)
+                self.read_scattered(entry.name, [part], offset, entry.version)
                 file.write(part)
 
-    def read_scattered(self, name: str, targets: Sequence[memoryview], offset: int = 0) -> None:
-        self._read_range(name, targets, offset, None)
+    def read_scattered(
+        self, name: str, targets: Sequence[memoryview], offset: int = 0, version: str | None = None
+    ) -> None:
+        unfilled = deque(target for target in targets if target)
+        end = offset + sum(map(len, unfilled))
+        failures = slow_connections = 0
+        while missing := sum(map(len, unfilled)):
+            condition: dict[str, Any] = {"IfMatch": version} if version else {}
+            wanted = f"bytes={end - missing}-{end - 1}"
+            try:
+                with self._errors(name):
+                    reply = client().get_object(**self._object(name), Range=wanted, **condition)
+                    version = reply["ETag"]
+                    with closing(reply["Body"]) as body:
+                        if reply["ContentLength"] != missing:
+                            raise StorageError(f"{self.describe(name)} is cut short.")
+                        _receive(body, unfilled, GRACE_SECONDS * 2**slow_connections)
+                slow_connections += 1
+            except StorageUnavailable:
+                failures += 1
+                if failures == ATTEMPTS:
+                    raise
+                time.sleep(random.uniform(0.05, 0.1) * 2**failures)
 
     def read_if_changed(self, name: str, version: str | None, limit: int) -> tuple[bytes, str] | None:
         with self._errors(name):
@@ -147,28 +168,6 @@ class S3Storage(Storage):
         with self._errors(""):
             paginator = client().get_paginator("list_objects_v2")
             yield from paginator.paginate(Bucket=self.bucket, Prefix=self.prefix, **grouping)
-
-    def _read_range(self, name: str, targets: Sequence[memoryview], offset: int, version: str | None) -> None:
-        unfilled = deque(target for target in targets if target)
-        end = offset + sum(map(len, unfilled))
-        failures = slow_connections = 0
-        while missing := sum(map(len, unfilled)):
-            condition: dict[str, Any] = {"IfMatch": version} if version else {}
-            wanted = f"bytes={end - missing}-{end - 1}"
-            try:
-                with self._errors(name):
-                    reply = client().get_object(**self._object(name), Range=wanted, **condition)
-                    version = reply["ETag"]
-                    with closing(reply["Body"]) as body:
-                        if reply["ContentLength"] != missing:
-                            raise StorageError(f"{self.describe(name)} is cut short.")
-                        _receive(body, unfilled, GRACE_SECONDS * 2**slow_connections)
-                slow_connections += 1
-            except StorageUnavailable:
-                failures += 1
-                if failures == ATTEMPTS:
-                    raise
-                time.sleep(random.uniform(0.05, 0.1) * 2**failures)
 
     @contextmanager
     def _errors(self, name: str) -> Iterator[None]:

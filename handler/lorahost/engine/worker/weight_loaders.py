@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import cast
 
@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 from vllm.platforms import current_platform
 
 from lorahost.checkpoint.chunks import CONNECTIONS, read_chunks
-from lorahost.checkpoint.destinations import Cuda, InPlace, ThroughPinnedPool
+from lorahost.checkpoint.destinations import Cuda, InPlace, ThroughPinnedPool, prefer_huge_pages
 from lorahost.checkpoint.manifest import (
     MANIFEST,
     MAX_MANIFEST_BYTES,
@@ -25,8 +25,9 @@ from lorahost.checkpoint.manifest import (
     StoredTensor,
     parse_manifest,
 )
-from lorahost.checkpoint.prefetch import PrefetchedChunks
-from lorahost.checkpoint.streaming import stream_tensors
+from lorahost.checkpoint.prefetch import PrefetchedChunks, open_shared_memory
+from lorahost.checkpoint.stream_plan import StreamPlan
+from lorahost.checkpoint.streaming import SharedRing, TensorStream
 from lorahost.engine import patch_table
 from lorahost.engine.worker.pooling import backbone_weights, use_as_backbone
 from lorahost.engine.worker_env import WeightsLocation, current_worker_env
@@ -101,27 +102,39 @@ class FilesLoader(DefaultModelLoader):
             key: given[key] for key in given.keys() & _DEFAULT_LOADERS_KEYS
         }
         super().__init__(replace(load_config, load_format="hf", model_loader_extra_config=extra))
-        self._streamed: WeightsLocation | None = None
+        self._stream: TensorStream | None = None
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         if model_config.runner_type == "pooling":
             use_as_backbone(model)
-        with _timed_loading() as weights, _detect_missing_weights(model):
-            self._streamed = weights if weights.files else None
-            super().load_weights(model, model_config)
+        with _timed_loading() as weights:
+            self._stream = _open_stream(weights) if weights.files else None
+            with closing(self._stream) if self._stream else nullcontext():
+                for parameter in model.parameters():
+                    if parameter.is_cpu:
+                        prefer_huge_pages(parameter)
+                with _detect_missing_weights(model):
+                    super().load_weights(model, model_config)
 
     @patch_table.ALL_WEIGHTS.overrides
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
     ) -> Generator[tuple[str, Tensor], None, None]:
-        weights: Iterator[tuple[str, Tensor]]
-        if self._streamed:
-            weights = stream_tensors(open_storage(self._streamed.location), self._streamed.files)
-        else:
-            weights = super().get_all_weights(model_config, model)
+        weights = iter(self._stream or super().get_all_weights(model_config, model))
         if model_config.runner_type == "pooling":
             weights = backbone_weights(weights, model_config.hf_config.model_type)
         yield from weights
+
+
+def _open_stream(weights: WeightsLocation) -> TensorStream:
+    """Through the ring that this machine's ranks share. A second load in one process gets its own."""
+    env, shared = current_worker_env(), None
+    rank = env.claim_rank(weights.ranks) if env and weights.ring else None
+    if weights.ring and rank is not None and (descriptor := open_shared_memory(weights.ring)) is not None:
+        shared = SharedRing(descriptor, rank, weights.ranks)
+    return TensorStream(
+        open_storage(weights.location), StreamPlan(weights.files, weights.ring_blocks), shared
+    )
 
 
 @contextmanager
