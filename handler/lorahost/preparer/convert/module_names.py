@@ -45,9 +45,10 @@ class ModuleResolver:
 
     def find(self, path: str) -> ModuleRef | None:
         bare = self._bare(path)
+        if found := self._look_up(bare, path):
+            return found
         aliased = ".".join(_ALIASES.get(segment, segment) for segment in bare.split("."))
-        found = self._look_up(bare, path) or self._look_up(aliased, path) or self._expert(aliased, path)
-        return found or self._renamed(path)
+        return self._look_up(aliased, path) or self._expert(aliased, path) or self._renamed(path)
 
     def resolve(self, path: str, key: str) -> ModuleRef:
         if found := self.find(path):
