@@ -29,6 +29,7 @@ MOST_MERGE_PARTS = 64
 
 Dtype = Literal["auto", "float32", "float16", "bfloat16"]
 
+_BOOLEAN = TypeAdapter(bool)
 _DTYPE_NAMES = {
     "fp32": "float32",
     "float": "float32",
@@ -193,7 +194,7 @@ class Settings(BaseModel):
     def leaves_media_to_vllm(self) -> bool:
         """Whether vLLM's own option has turned media on, which then come under vLLM's limits, not ours."""
         text_only = self.engine_options.get("language_model_only", "true")
-        return not (self.images or TypeAdapter(bool).validate_python(text_only))
+        return not (self.images or _BOOLEAN.validate_python(text_only))
 
     @property
     def host_slots(self) -> int:
