@@ -7,6 +7,7 @@ from benchmarks.report import Report
 from tests.support.environment import isolate
 
 BENCHMARKS = {
+    "llama_cpp": "one stream and 16, beside llama.cpp, which it builds the first time",
     "throughput": "8 adapters in a batch of 16, beside stock vLLM and PEFT",
     "workloads": "popularity, ranks, long prompts and long outputs",
     "features": "the cost of DoRA and each other adapter feature",

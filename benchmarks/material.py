@@ -31,12 +31,12 @@ def made(name: str, make: Callable[[Path], object]) -> Path:
     return path
 
 
-def smollm() -> Path:
+def smollm(size: str = "135M") -> Path:
     files = ["*.json", "*.txt", "model.safetensors"]
     return made(
-        "smollm",
+        "smollm" if size == "135M" else f"smollm-{size}",
         lambda to: shutil.copytree(
-            snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files), to
+            snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=files), to
         ),
     )
 

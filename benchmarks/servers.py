@@ -84,7 +84,7 @@ class Server(ABC):
         self.started = time.perf_counter()
         with (self.scratch / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", *self._launcher, *words, "--host=127.0.0.1", f"--port={self.port}"],
+                [*self.program(), *words, "--host", "127.0.0.1", "--port", str(self.port)],
                 env=os.environ | binding | variables | self._variables,
                 stdout=log,
                 stderr=log,
@@ -140,15 +140,12 @@ class Server(ABC):
                 total += sum(int(line.split()[1]) for line in lines if line.startswith("Pss_Anon:"))
         return total * 1024
 
+    def program(self) -> list[str]:
+        return [sys.executable, "-m", *self._launcher]
+
     @abstractmethod
     def command(self) -> tuple[list[str], dict[str, str]]:
-        """The words after `python -m`, and variables."""
-
-    @abstractmethod
-    def register(self, name: str, src: Path | str) -> None: ...
-
-    @abstractmethod
-    def unregister(self, name: str) -> None: ...
+        """The words after the program, and variables."""
 
 
 class Lorahost(Server):

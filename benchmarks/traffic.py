@@ -63,11 +63,13 @@ def send(
 ) -> Timing:
     """One request for each of `adapters`. Each caller sends its next as soon as its last has ended."""
     timing, waiting = Timing(), iter(adapters)
+    # A server that takes no adapter's name on OpenAI's route has a `stream` of its own.
+    own_stream = getattr(server, "stream", lambda session, *request: stream(session, server, *request))
 
     async def caller(session: aiohttp.ClientSession) -> None:
         for adapter in waiting:
             sent, arrivals = time.perf_counter(), []
-            await stream(session, server, adapter, tokens_in, tokens_out, arrivals)
+            await own_stream(session, adapter, tokens_in, tokens_out, arrivals)
             timing.tokens += tokens_out
             timing.first_tokens.append(arrivals[0] - sent)
             timing.adapters.append(adapter)
