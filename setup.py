@@ -1,4 +1,6 @@
-"""The CPU's compiled kernel. Without a C compiler with OpenMP the install goes on, and torch stands in."""
+"""The CPU's compiled kernels. Without a C compiler with OpenMP the install goes on, and torch stands in."""
+
+from glob import glob
 
 from setuptools import Extension, setup
 
@@ -9,8 +11,8 @@ setup(
         # A plain library for ctypes, so it needs neither Python's headers nor torch's.
         Extension(
             "lorahost.engine.worker.cpu._kernels",
-            [f"{SOURCES}/low_rank.c"],
-            depends=[f"{SOURCES}/low_rank_tile.h"],
+            [f"{SOURCES}/kernels.c"],
+            depends=sorted(glob(f"{SOURCES}/*.h")),
             extra_compile_args=["-O3", "-fopenmp", "-ffp-contract=fast"],
             extra_link_args=["-fopenmp"],
             optional=True,

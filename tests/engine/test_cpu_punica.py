@@ -1,17 +1,21 @@
 """The CPU wrapper, in torch and on each instruction set here, against one matrix product for each token."""
 
-import platform
-import shutil
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from vllm.lora.layers import LoRAMapping
 
-from lorahost.engine.worker.cpu import kernels
-from lorahost.engine.worker.cpu.punica import LARGE_MATRICES, LONG_RUN, CpuPunica, LoRAPool
+from lorahost.engine.worker.cpu.packed_weight import PackedWeight
+from lorahost.engine.worker.cpu.punica import LONG_RUN, CpuPunica, LoRAPool
 from lorahost.settings.schema import LARGEST_RANK
+from tests.support.cpu_kernels import (
+    INSTRUCTION_SETS,
+    assert_rounded_once,
+    in_each_type,
+    on_each_instruction_set,
+    running_on,
+)
 
 SLOTS, MAX_RANK = 4, 32
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
@@ -23,7 +27,7 @@ runs = st.lists(
     min_size=1,
     max_size=8,
 )
-INSTRUCTION_SETS = [one for one in kernels.InstructionSet if one <= kernels.best_instruction_set()]
+instruction_sets = st.sampled_from(INSTRUCTION_SETS)
 orders = st.permutations(range(1, SLOTS + 1))
 
 
@@ -42,9 +46,8 @@ def put(pool, slot, pairs):
     pool.put(slot, pool.pack(*zip(*pairs, strict=True)) if used else None)
 
 
-def wrapper_for(ids, order, instructions=kernels.InstructionSet.NONE):
+def wrapper_for(ids, order):
     wrapper = CpuPunica(len(ids), len(ids))
-    wrapper.instructions = instructions
     wrapper.update_metadata(LoRAMapping(ids, ids), list(order), SLOTS + 1, 100)
     return wrapper
 
@@ -64,7 +67,7 @@ def reference(y, x, ids, adapters, sizes):
 def test_layers_and_logits(data, inputs, sizes, dtype, runs, order):
     torch.manual_seed(0)
     ids = [adapter for adapter, count in runs for _ in range(count)]
-    wrapper = wrapper_for(ids, order, data.draw(st.sampled_from(INSTRUCTION_SETS)))
+    wrapper, instructions = wrapper_for(ids, order), data.draw(instruction_sets)
     # Two layers of one shape, which share a plan only if their ranks agree.
     for add in (wrapper.add_lora_linear, wrapper.add_lora_linear, wrapper.add_lora_logits):
         pool = LoRAPool(SLOTS, MAX_RANK, inputs, sizes, dtype)
@@ -75,7 +78,8 @@ def test_layers_and_logits(data, inputs, sizes, dtype, runs, order):
             put(pool, slot, adapters[adapter])
         x, y = torch.randn(len(ids), inputs).to(dtype), torch.randn(len(ids), sum(sizes)).to(dtype)
         expected, before = reference(y, x, ids, adapters, sizes), y.clone()
-        add(y, x, pool)
+        with running_on(instructions):
+            add(y, x, pool)
         torch.testing.assert_close(y.double(), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
         of_base = torch.tensor(ids) == 0
         assert torch.equal(y[of_base], before[of_base])
@@ -89,7 +93,7 @@ def test_one_adapters_infinity_stays_in_its_own_rows(data, sizes, dtype, runs, o
     for slot in range(SLOTS):
         put(pool, slot, random_pairs(data, 24, sizes, dtype))
     x, results = torch.randn(len(ids), 24).to(dtype), []
-    wrapper = wrapper_for(ids, order, data.draw(st.sampled_from(INSTRUCTION_SETS)))
+    wrapper, instructions = wrapper_for(ids, order), data.draw(instruction_sets)
     for value in (1.0, torch.inf):
         own = [
             (torch.full((2, 24), value, dtype=dtype), torch.full((size, 2), value, dtype=dtype))
@@ -97,20 +101,15 @@ def test_one_adapters_infinity_stays_in_its_own_rows(data, sizes, dtype, runs, o
         ]
         put(pool, order.index(1), own)
         x[~others] = value
-        results.append(wrapper.add_lora_linear(torch.zeros(len(ids), sum(sizes), dtype=dtype), x, pool))
+        with running_on(instructions):
+            results.append(wrapper.add_lora_linear(torch.zeros(len(ids), sum(sizes), dtype=dtype), x, pool))
     assert not results[1][~others].isfinite().any()
     assert torch.equal(results[0][others], results[1][others])
 
 
-@pytest.mark.skipif(not shutil.which("gcc") or platform.machine() != "x86_64", reason="no kernel is built")
-def test_the_install_built_the_kernel_and_it_finds_what_torch_finds():
-    expected = {"AVX512": "AVX512", "AVX2": "AVX2"}.get(torch.backends.cpu.get_cpu_capability(), "NONE")
-    assert kernels.best_instruction_set().name == expected
-
-
-@pytest.mark.parametrize("instructions", INSTRUCTION_SETS[1:], ids=lambda one: one.name)
-@pytest.mark.parametrize("dtype", kernels.DTYPES, ids=str)
-@pytest.mark.parametrize(("inputs", "rank"), [(131, LARGEST_RANK), (LARGE_MATRICES // 64, 64), (96, 5)])
+@on_each_instruction_set
+@in_each_type
+@pytest.mark.parametrize(("inputs", "rank"), [(131, LARGEST_RANK), (2048, 64), (96, 5)])
 def test_the_kernel_rounds_once_and_keeps_to_its_views(instructions, dtype, inputs, rank):
     torch.manual_seed(0)
     ids, sizes = [1] * 7 + [0] + [2] * (LONG_RUN + 2) + [1], [99, 64]
@@ -125,15 +124,43 @@ def test_the_kernel_rounds_once_and_keeps_to_its_views(instructions, dtype, inpu
     y, expected = around[1:-1, 1:164], around.double()
     expected[1:-1, 1:164] = reference(y, x, ids, adapters, sizes)
     assert pool.kernel_takes(y, x, len(ids)) and not pool.kernel_takes(y[1:], x, len(ids))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(3)
-    wrapper_for(ids, range(1, SLOTS + 1), instructions).add_lora_linear(y, x, pool)
-    torch.set_num_threads(threads)
-    # Half a unit in the last place. With large matrices torch does the long run, and rounds twice.
-    twice = dtype == torch.bfloat16 and pool.has_large_matrices
-    torch.testing.assert_close(
-        around.double(), expected, atol=0.02 if twice else 2e-5, rtol=torch.finfo(dtype).eps / 2
-    )
+    with running_on(instructions):
+        wrapper_for(ids, range(1, SLOTS + 1)).add_lora_linear(y, x, pool)
+    assert_rounded_once(around, expected)
+
+
+@on_each_instruction_set
+@given(
+    data=st.data(),
+    inputs=st.sampled_from([1, 24, 33, 100]),
+    sizes=outputs,
+    dtype=dtypes,
+    runs=runs,
+    order=orders,
+    threads=st.integers(1, 3),
+)
+def test_one_pass_gives_the_base_the_bias_and_each_rows_term_whatever_the_other_rows_hold(
+    instructions, data, inputs, sizes, dtype, runs, order, threads
+):
+    torch.manual_seed(0)
+    ids = [adapter for adapter, count in runs for _ in range(count)]
+    wrapper, pool = wrapper_for(ids, order), LoRAPool(SLOTS, MAX_RANK, inputs, sizes, dtype)
+    pool.a.fill_(torch.nan), pool.b.fill_(torch.nan)
+    adapters = {adapter: random_pairs(data, inputs, sizes, dtype) for adapter in order}
+    for slot, adapter in enumerate(order):
+        put(pool, slot, adapters[adapter])
+    x, bias = torch.randn(len(ids), inputs).to(dtype), torch.randn(sum(sizes)).to(dtype)
+    weight = (torch.randn(sum(sizes), inputs) / inputs**0.5).to(dtype)
+    expected = reference(x.double() @ weight.double().T + bias.double(), x, ids, adapters, sizes)
+    packed, others = PackedWeight.of_floats(weight), torch.tensor(ids) != 1
+    with running_on(instructions, threads):
+        y = wrapper.linear(packed, pool, x, bias)
+        put(pool, order.index(1), [(torch.full((3, inputs), torch.inf), torch.ones(n, 3)) for n in sizes])
+        x[~others] = torch.inf
+        beside_infinity = wrapper.linear(packed, pool, x, bias)
+    assert_rounded_once(y, expected)
+    assert torch.equal(beside_infinity[others], y[others])
+    assert not beside_infinity[~others].isfinite().any()
 
 
 @given(data=st.data(), dtype=dtypes, runs=runs, order=orders)

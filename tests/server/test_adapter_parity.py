@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from lorahost.engine.worker.cpu import kernels
 from tests.server.conftest import assert_close
 from tests.support.commands import shard
 from tests.support.models import VOCAB, largest_difference, load_model, make_model, quantise, token_logprobs
@@ -21,6 +22,8 @@ from tests.support.zoo_sound import ADDED_IDS
 
 # Family -> the degree that it is sharded for, if it is.
 BASES = {"llama": 2, "mistral": None, "qwen2": 2, "phi3": 1, "gemma2": None}
+# The families whose steps are replayed from a graph, and the one that runs in torch alone.
+REPLAYED, WITHOUT_KERNELS = ("mistral", "phi3"), "qwen2"
 # The same tensors as "plain" in other files: the engine cannot tell them apart, so one family is enough.
 PACKAGING = ("keys_", "float", "bfloat", "qlora", "pickle", "archive", "windows", "target_", "excluded")
 # Long enough for the CPU's matrix products, where single tokens take its gathers.
@@ -39,7 +42,12 @@ def test_every_kind_is_exact_alone_and_in_a_mixed_batch(family, tiny, tmp_path, 
     folder = shard(base, tmp_path / "model", BASES[family]) if BASES[family] else base
     plain = token_logprobs(load_model(base), LONG_PROMPT)
     prompts, expected = {None: LONG_PROMPT}, {None: plain}
-    with Server(folder, max_loras=4, max_cpu_loras=8, max_model_len=512, **ALL_FEATURES) as server:
+    variables = {"ATEN_CPU_CAPABILITY": "default"} if family == WITHOUT_KERNELS else {}
+    options = {"max_loras": 4, "max_cpu_loras": 8, "max_model_len": 512} | ALL_FEATURES
+    with Server(folder, variables=variables, **options) as server:
+        has_kernels = family != WITHOUT_KERNELS and bool(kernels.instruction_set())
+        assert ("The compiled kernels run on" in server.output) == has_kernels
+        assert ("are replayed from a graph" in server.output) == (has_kernels and family in REPLAYED)
         assert re.search(r"MiB on each device for the feature vocabulary", server.output)
         for name, build in SOUND.items():
             if (name.startswith(PACKAGING) and family != "mistral") or not (

@@ -283,7 +283,7 @@ DRAFT_NANS_V1 = _row(
 DRAFT_NANS_V2 = _row("engine", _DRAFT_NANS, "vllm.v1.worker.gpu.model_runner:GPUModelRunner.sample")
 LINEAR_APPLY = _row(
     "engine",
-    "DoRA, IA3 and biases scale and shift a layer's output by slot",
+    "DoRA, IA3 and biases scale and shift a layer's output by slot, and a CPU does the layer in one pass",
     "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.apply",
 )
 LINEAR_SLICES = _rows(
@@ -400,12 +400,20 @@ CPU_ATTENTION = _row(
 )
 CPU_GEMM = _row(
     "engine",
-    "16-bit layers are slow on a CPU without AVX-512",
+    "Our kernel adds low-rank terms in the same pass, and 16-bit layers are slow without AVX-512",
     "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm",
+)
+_MANY_CALLS = "On a CPU this layer takes a call of torch's for every operation"
+CPU_RMS_NORM = _row("engine", _MANY_CALLS, "vllm.model_executor.layers.layernorm:RMSNorm.forward_cpu")
+CPU_SILU_AND_MUL = _row("engine", _MANY_CALLS, "vllm.model_executor.layers.activation:SiluAndMul.forward_cpu")
+CPU_MODEL_FORWARD = _row(
+    "engine",
+    "A CPU has no graphs, so a short step is mostly Python",
+    "vllm.v1.worker.cpu_model_runner:CPUModelRunner._model_forward",
 )
 CPU_4_BIT_PREPARE, CPU_4_BIT_APPLY = _rows(
     "engine",
-    "Without AVX-512 the 4-bit kernel is missing, and the first request would kill the engine",
+    "vLLM's 4-bit kernel is slower than ours, and without AVX-512 it is missing",
     "vllm.model_executor.kernels.linear:CPUWNA16LinearKernel.",
     "_process_gptq_weights_w4a16",
     "apply_weights",

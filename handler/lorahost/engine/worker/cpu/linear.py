@@ -1,16 +1,19 @@
-"""16-bit linear layers on x86 CPUs without 16-bit matrix kernels, which is most that lack AVX-512.
+"""Chooses how a linear layer multiplies: on the compiled kernel if it can, and else in torch.
 
-vLLM falls back there to loops that are many times slower than float32's kernels. Widening one block of
-the weight at a time gets those kernels, with the same result and no second copy of the model.
+Most x86 CPUs that lack AVX-512 have no 16-bit matrix kernels in torch, and vLLM falls back to loops that are
+many times slower than float32's. Widening one block of the weight at a time gets float32's kernels.
 """
 
 import platform
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
 
 from lorahost.engine import patch_table
+from lorahost.engine.worker.cpu import kernels
+from lorahost.engine.worker.cpu.packed_weight import PackedWeight
 
 # Values in a block, which should stay in the processor's cache.
 BLOCK = 2**20
@@ -28,12 +31,24 @@ def lacks_kernels(dtype: torch.dtype) -> bool:
     return platform.machine() == "x86_64" and dtype in checks and not checks[dtype]()
 
 
-def widen_where_slow() -> None:
+def suits_kernel(dtype: torch.dtype) -> bool:
+    """vLLM's kernels use AMX's matrix units, which are several times faster on a prompt than ours."""
+    has_amx = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    return bool(kernels.instruction_set()) and dtype in kernels.TYPES and not has_amx
+
+
+def choose_linear_kernels() -> None:
     patch_table.CPU_GEMM.apply(_choose_kernel)
 
 
 def _choose_kernel(layer: nn.Module, remove_weight: bool) -> None:
-    if isinstance(layer.weight, Tensor) and layer.weight.ndim == 2 and lacks_kernels(layer.weight.dtype):
+    weight = cast(Tensor, layer.weight)
+    is_matrix = weight.ndim == 2 and weight.is_cpu and weight.numel() > 0
+    if is_matrix and suits_kernel(weight.dtype):
+        layer.cpu_linear = PackedWeight.of_floats(weight.detach())  # type: ignore[assignment]
+        if remove_weight:
+            layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
+    elif is_matrix and lacks_kernels(weight.dtype):
         layer.cpu_linear = widened_linear  # type: ignore[assignment]
     else:
         dispatch_cpu_unquantized_gemm(layer, remove_weight)

@@ -1,11 +1,12 @@
 """A Punica wrapper for the CPU that works at each adapter's true rank.
 
-The compiled kernel does a layer in one call. Without it, a long run of one adapter's tokens gets matrix
-products, and all other tokens, whatever their adapters, share two gathers: one of dot products with rows of
-A, one of weighted sums of rows of B. Either way a token meets only its own adapter's rows, so nothing is
-padded or masked, and no value can reach another request.
+The compiled kernel adds the low-rank terms while it multiplies by the base's weight. Without it, a long run
+of one adapter's tokens gets matrix products, and all other tokens, whatever their adapters, share two
+gathers: one of dot products with rows of A, one of weighted sums of rows of B. Either way a token meets only
+its own adapter's rows, so nothing is padded or masked, and no value can reach another request.
 """
 
+import ctypes
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -20,13 +21,10 @@ from vllm.lora.layers import LoRAMapping
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 from lorahost.engine.worker.cpu import kernels
-from lorahost.engine.worker.cpu.kernels import InstructionSet, KernelPool
+from lorahost.engine.worker.cpu.packed_weight import PackedWeight
 
 # From this length on, a run is cheaper as matrix products than as gathers.
 LONG_RUN = 24
-# The kernel reads an adapter's matrices again for every four tokens. With more values than this they leave
-# the processor's cache, and a long run is cheaper as matrix products there too.
-LARGE_MATRICES = 2**19
 
 Ranks = tuple[int, ...]
 
@@ -64,11 +62,10 @@ class LoRAPool:
         self.a = torch.empty(slots * self.a_rows, inputs, dtype=dtype)
         self.b = torch.empty(slots * self.b_rows, self.width, dtype=dtype)
         self.ranks: list[Ranks | None] = [None] * slots
-        self._large_slots: set[int] = set()
         # For the kernel.
         self._rank_table = np.zeros((slots, len(outputs)), np.int32)
         self._sizes = np.array(outputs, np.int32)
-        self.for_kernel = KernelPool(
+        self._for_kernel = kernels.Pool(
             self.a.data_ptr(),
             self.b.data_ptr(),
             self.a.nbytes // slots,
@@ -76,22 +73,19 @@ class LoRAPool:
             self._rank_table.ctypes.data,
             self._sizes.ctypes.data,
             len(outputs),
-            inputs,
-            dtype == torch.bfloat16,
+            max_rank,
         )
-
-    @property
-    def has_large_matrices(self) -> bool:
-        return bool(self._large_slots)
+        self.address = ctypes.addressof(self._for_kernel)
 
     def kernel_takes(self, y: Tensor, x: Tensor, rows: int) -> bool:
         """Whether the kernel may be given that many rows of these."""
         (y_rows, outputs), (x_rows, inputs) = y.shape, x.shape
         return (
-            y.dtype == x.dtype == self.a.dtype in kernels.DTYPES
-            and y.stride(1) == x.stride(1) == 1
+            y.dtype == x.dtype == self.a.dtype
+            and kernels.takes(y)
+            and kernels.takes(x)
             and min(y_rows, x_rows) >= rows
-            and (outputs, inputs) == (sum(self.outputs), self.for_kernel.inputs)
+            and (outputs, inputs) == (sum(self.outputs), self.a.shape[1])
         )
 
     def pack(self, a: Sequence[Tensor | None], b: Sequence[Tensor | None]) -> PackedMatrices:
@@ -105,10 +99,7 @@ class LoRAPool:
     def put(self, slot: int, packed: PackedMatrices | None) -> None:
         self.ranks[slot] = packed.ranks if packed else None
         self._rank_table[slot] = packed.ranks if packed else 0
-        self._large_slots.discard(slot)
         if packed:
-            if packed.a.numel() + packed.b.numel() > LARGE_MATRICES:
-                self._large_slots.add(slot)
             self.a.narrow(0, slot * self.a_rows, len(packed.a)).copy_(packed.a)
             self.b.narrow(0, slot * self.b_rows, len(packed.b)).copy_(packed.b)
 
@@ -129,37 +120,43 @@ class _Gather(NamedTuple):
 class RowSlots:
     """Which slot each row of a batch uses, and the gathers that follow from it."""
 
-    def __init__(
-        self, ids: Sequence[int], slot_ids: Sequence[int | None], instructions: InstructionSet
-    ) -> None:
-        self._instructions = instructions
+    def __init__(self, max_rows: int) -> None:
+        # For the kernel, with -1 for the base. A graph keeps its address.
+        self.slots = torch.full([max_rows], -1, dtype=torch.int32)
+        self.update((), ())
+
+    def update(self, ids: Sequence[int], slot_ids: Sequence[int | None]) -> None:
         self.runs: list[Run] = []
-        start = 0
+        start, slots = 0, self.slots.numpy()
+        slots.fill(-1)
         for adapter, group in groupby(ids):
             stop = start + len(list(group))
             if adapter:
                 self.runs.append(Run(slot_ids.index(adapter), start, stop))
+                slots[start:stop] = self.runs[-1].slot
             start = stop
         self._long = [run for run in self.runs if run.stop - run.start >= LONG_RUN]
         self._short = [run for run in self.runs if run.stop - run.start < LONG_RUN]
         self._short_slots = sorted({run.slot for run in self._short})
-        self._kernel_runs, self._short_kernel_runs = map(kernels.kernel_runs, (self.runs, self._short))
         # Layers of one shape whose adapters have the same ranks share a gather.
         self._gathers: dict[object, _Gather | None] = {}
 
     def add_low_rank(self, y: Tensor, x: Tensor, pool: LoRAPool) -> None:
-        if not self.runs:
+        # A graph needs the call for later steps, even if this one has no adapter.
+        recording = kernels.recorder.get()
+        if not (self.runs or recording):
             return
-        is_compiled = self._instructions and pool.kernel_takes(y, x, self.runs[-1].stop)
-        if is_compiled and not pool.has_large_matrices:
-            kernels.add_low_rank(y, x, pool.for_kernel, self._kernel_runs, self._instructions)
+        rows = self.runs[-1].stop if self.runs else 0
+        if pool.kernel_takes(y, x, rows):
+            shape = x.shape[1], y.shape[1]
+            kernels.launch(kernels.Linear, rows, (y, x), None, None, pool.address, self.slots, *shape)
             return
+        if recording:
+            recording.add_unknown("low-rank terms in torch")
         for run in self._long:
             if ranks := pool.ranks[run.slot]:
                 _multiply(y[run.start : run.stop], x[run.start : run.stop], pool, run.slot, ranks)
-        if is_compiled:
-            kernels.add_low_rank(y, x, pool.for_kernel, self._short_kernel_runs, self._instructions)
-        elif self._short:
+        if self._short:
             key = (pool.blocks, pool.a_rows, *[pool.ranks[slot] for slot in self._short_slots])
             if key not in self._gathers:
                 self._gathers[key] = _plan_gather(self._short, pool)
@@ -172,15 +169,19 @@ class CpuPunica(PunicaWrapperCPU):
 
     def __init__(self, max_tokens: int, max_sequences: int) -> None:
         super().__init__(max_tokens, max_sequences, torch.device("cpu"))
-        self.instructions = kernels.best_instruction_set()
-        self.tokens = self.sampled = RowSlots((), (), self.instructions)
+        # The head gets a row for each token when it scores a prompt.
+        self.tokens, self.sampled = RowSlots(max_tokens), RowSlots(max_tokens)
 
     def update_metadata(  # type: ignore[override]
         self, mapping: LoRAMapping, slot_ids: list[int | None], slots: int, vocab_size: int
     ) -> None:
         self._update_base_metadata(mapping, slot_ids, slots, vocab_size)
-        self.tokens = RowSlots(mapping.index_mapping, slot_ids, self.instructions)
-        self.sampled = RowSlots(mapping.prompt_mapping, slot_ids, self.instructions)
+        self.tokens.update(mapping.index_mapping, slot_ids)
+        self.sampled.update(mapping.prompt_mapping, slot_ids)
+
+    def linear(self, weight: PackedWeight, pool: LoRAPool, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The base's product and the low-rank terms, in one pass."""
+        return weight.linear(x, bias, pool.address, self.tokens.slots)
 
     def add_lora_linear(self, y: Tensor, x: Tensor, pool: LoRAPool, *_stacked: object) -> Tensor:  # type: ignore[override]
         self.tokens.add_low_rank(y, x, pool)

@@ -1,6 +1,7 @@
 """vLLM's CPU worker, with its threads set after the fork that made it."""
 
 import ctypes
+import logging
 import os
 from collections.abc import Callable
 from typing import Any, cast
@@ -17,13 +18,18 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from lorahost.engine import patch_table
+from lorahost.engine.worker.cpu import kernels
 from lorahost.engine.worker.cpu.compiled_model import load_compiled_models
+from lorahost.engine.worker.cpu.graph import GraphRunner
 from lorahost.engine.worker.cpu.image_attention import attend_within_images
-from lorahost.engine.worker.cpu.linear import widen_where_slow
-from lorahost.engine.worker.cpu.quantised import dequantise_without_kernel
+from lorahost.engine.worker.cpu.linear import choose_linear_kernels
+from lorahost.engine.worker.cpu.quantised import choose_4_bit_kernel
 from lorahost.engine.worker.cpu.rejection_sampling import mend_rejection_sampling
-from lorahost.engine.worker.cpu.rotary import avoid_wrong_rotary_kernel
+from lorahost.engine.worker.cpu.rotary import choose_rotary_kernel
+from lorahost.engine.worker.cpu.row_layers import use_row_kernels
 from lorahost.engine.worker_env import current_worker_env
+
+log = logging.getLogger(__name__)
 
 # With this many cores for a rank, one is left to HTTP and to reading adapters.
 _ENOUGH_TO_SPARE = 4
@@ -45,17 +51,21 @@ class CpuWorker(CPUWorker):
             cores, threads = _share_of_cores(rank, ranks)
         os.sched_setaffinity(0, cores)
         torch.set_num_threads((env and env.threads) or threads)
-        if vllm_config.model_config.enforce_eager:
-            widen_where_slow()
+        if rank == 0:
+            _log_kernels()
+        model = vllm_config.model_config
+        if model.enforce_eager:
+            choose_linear_kernels()
+            use_row_kernels()
         else:
             load_compiled_models()
-        avoid_wrong_rotary_kernel()
-        if vllm_config.model_config.is_mm_prefix_lm:
+        choose_rotary_kernel()
+        if model.is_mm_prefix_lm:
             attend_within_images()
         if vllm_config.speculative_config:
             mend_rejection_sampling()
         if vllm_config.quant_config:
-            dequantise_without_kernel()
+            choose_4_bit_kernel(cast(torch.dtype, model.dtype), is_eager=model.enforce_eager)
         super().__init__(vllm_config, local_rank, **rest)
 
     @patch_table.CPU_WARM_UP.overrides
@@ -65,8 +75,13 @@ class CpuWorker(CPUWorker):
             make_buffers = cast(SupportsPP, runner.model).make_empty_intermediate_tensors
             buffers = make_buffers(runner.max_num_tokens, cast(torch.dtype, runner.dtype), runner.device)
             patch_table.CPU_PIPELINE_BUFFERS.apply_to(runner, buffers)
+        if self.model_config.enforce_eager and kernels.instruction_set() and not self.use_v2_model_runner:
+            patch_table.CPU_MODEL_FORWARD.apply_to(runner, GraphRunner(runner.model, self._is_plain_step))
         _keep_freed_memory()
         return super().compile_or_warm_up_model()
+
+    def _is_plain_step(self) -> bool:
+        return not (self.lora_config and cast(Any, self.model_runner).lora_manager.context.in_use)
 
     @patch_table.CPU_SAMPLE_TOKENS.overrides
     def sample_tokens(
@@ -87,6 +102,16 @@ class CpuWorker(CPUWorker):
             return sample(grammar_output)
         finally:
             generators.update(hidden)
+
+
+def _log_kernels() -> None:
+    if instructions := kernels.instruction_set():
+        log.info("The compiled kernels run on %s.", instructions.name)
+    else:
+        log.warning(
+            "There are no compiled kernels, so steps run in torch, more slowly. They need AVX2, and an "
+            "install on a machine that has a C compiler with OpenMP."
+        )
 
 
 def _keep_freed_memory() -> None:

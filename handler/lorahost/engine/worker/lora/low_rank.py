@@ -4,15 +4,18 @@ The language model on a CPU has `cpu.punica.LoRAPool`.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from vllm.lora.layers import ColumnParallelLinearWithShardedLoRA, RowParallelLinearWithShardedLoRA
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from lorahost.engine import patch_table
-from lorahost.engine.worker.cpu.punica import LoRAPool
+from lorahost.engine.worker.cpu.packed_weight import PackedWeight
+from lorahost.engine.worker.cpu.punica import CpuPunica, LoRAPool
 from lorahost.engine.worker.lora.context import LoRAContext
 
 Packed = TypeVar("Packed")
@@ -112,9 +115,10 @@ def attach_pairs(
     b: object = None
     if in_encoder:
         store = a = EncoderPairs(context)
-    elif context.on_cpu:
+    elif context.cpu_punica:
         rank = context.lora_config.max_lora_rank
         store = a = LoRAPool(context.slots, rank, layer.input_size, sizes, context.dtype)
+        _fuse_with_base(layer, store, context.cpu_punica)
     else:
         store = stacked = StackedPairs(layer, sizes, context)
         a, b, sizes = stacked.a, stacked.b, stacked.sizes
@@ -122,3 +126,17 @@ def attach_pairs(
     for patch, value in zip(patch_table.LINEAR_SLICES, (len(sizes), tuple(sizes), a, b), strict=True):
         patch.apply_to(layer, value)
     return store
+
+
+def _fuse_with_base(layer: BaseLinearLayerWithLoRA, pool: LoRAPool, punica: CpuPunica) -> None:
+    """Makes one call of the base's product and the low-rank terms, where the layer does nothing between."""
+    base = layer.base_layer
+    weight = getattr(base, "cpu_linear", None)
+    if (
+        type(layer).apply is BaseLinearLayerWithLoRA.apply
+        and type(base.quant_method) is UnquantizedLinearMethod
+        and isinstance(weight, PackedWeight)
+        and (weight.outputs, weight.inputs, weight.dtype)
+        == (sum(pool.outputs), pool.a.shape[1], pool.a.dtype)
+    ):
+        patch_table.LINEAR_APPLY.apply_to(layer, partial(punica.linear, weight, pool))
