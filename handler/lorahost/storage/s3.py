@@ -7,23 +7,26 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPException
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from boto3.exceptions import S3UploadFailedError
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 from botocore.utils import conditionally_calculate_md5
+from urllib3 import HTTPResponse
 from urllib3.exceptions import HTTPError
 
 from lorahost.errors import MissingFile, StorageError, StorageUnavailable, safe_repr
 from lorahost.storage.aws import aws_session, error_field
 from lorahost.storage.interfaces import FileEntry, Storage, disk_errors, is_safe_name, safe_name
+from lorahost.storage.s3_direct import DirectReader, Limits, RangeReply
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import GetObjectOutputTypeDef
 
 log = logging.getLogger(__name__)
 
@@ -34,26 +37,44 @@ SLOWEST_RATE = 2 * 2**20
 GRACE_SECONDS = 2.0
 
 _DOWNLOAD_PIECE = 16 * 2**20
-_clients: dict[int, "S3Client"] = {}
+_COPY_BYTES = 2**18
+
+
+class _Clients(NamedTuple):
+    """One process's ways to S3. Their connections cannot be shared across a fork."""
+
+    boto: "S3Client"
+    direct: DirectReader
+
+
+_clients: dict[int, _Clients] = {}
 _client_lock = threading.Lock()
 
 
 def client() -> "S3Client":
-    """One client a process: its connections cannot be shared across a fork."""
+    return _own_clients().boto
+
+
+def _own_clients() -> _Clients:
     with _client_lock:
         if os.getpid() not in _clients:
+            session, limits = (
+                aws_session(),
+                Limits(connect_timeout=5, read_timeout=READ_TIMEOUT, connections=64),
+            )
             config = Config(
-                max_pool_connections=64,
-                connect_timeout=5,
-                read_timeout=READ_TIMEOUT,
+                max_pool_connections=limits.connections,
+                connect_timeout=limits.connect_timeout,
+                read_timeout=limits.read_timeout,
                 retries={"mode": "standard", "total_max_attempts": 3},
                 response_checksum_validation="when_required",
                 request_checksum_calculation="when_required",
             )
-            _clients[os.getpid()] = made = aws_session().client("s3", config=config)
+            made = session.client("s3", config=config)
             # A bucket with Object Lock needs a checksum. Unlike boto3's own, all S3 servers take this one.
             for operation in ("PutObject", "UploadPart"):
                 made.meta.events.register(f"before-call.s3.{operation}", _add_checksum)
+            _clients[os.getpid()] = _Clients(made, DirectReader(made, session.get_credentials(), limits))
         return _clients[os.getpid()]
 
 
@@ -107,16 +128,16 @@ class S3Storage(Storage):
         end = offset + sum(map(len, unfilled))
         failures = slow_connections = 0
         while missing := sum(map(len, unfilled)):
-            condition: dict[str, Any] = {"IfMatch": version} if version else {}
-            wanted = f"bytes={end - missing}-{end - 1}"
             try:
                 with self._errors(name):
-                    reply = client().get_object(**self._object(name), Range=wanted, **condition)
-                    version = reply["ETag"]
-                    with closing(reply["Body"]) as body:
-                        if reply["ContentLength"] != missing:
+                    reply = self._get_range(name, f"bytes={end - missing}-{end - 1}", version)
+                    version = reply.version
+                    try:
+                        if reply.size != missing:
                             raise StorageError(f"{self.describe(name)} is cut short.")
-                        _receive(body, unfilled, GRACE_SECONDS * 2**slow_connections)
+                        _receive(reply, unfilled, GRACE_SECONDS * 2**slow_connections)
+                    finally:
+                        reply.close(not unfilled)
                 slow_connections += 1
             except StorageUnavailable:
                 failures += 1
@@ -128,7 +149,7 @@ class S3Storage(Storage):
         with self._errors(name):
             try:
                 condition: dict[str, Any] = {"IfNoneMatch": version} if version else {}
-                reply = client().get_object(**self._object(name), **condition)
+                reply = self._get(name, **condition)
             except ClientError as error:
                 if _status(error) == 304:
                     return None
@@ -163,6 +184,27 @@ class S3Storage(Storage):
     def _object(self, name: str) -> dict[str, Any]:
         return {"Bucket": self.bucket, "Key": self.prefix + safe_name(name)}
 
+    def _get(self, name: str, **options: Any) -> "GetObjectOutputTypeDef":
+        clients, place = _own_clients(), self._object(name)
+        reply = clients.boto.get_object(**place, **options)
+        clients.direct.learn(self.bucket, place["Key"])
+        return reply
+
+    def _get_range(self, name: str, wanted: str, version: str | None) -> RangeReply:
+        if direct := _own_clients().direct.get(self.bucket, self._object(name)["Key"], wanted, version):
+            return direct
+        reply = self._get(name, Range=wanted, **({"IfMatch": version} if version else {}))
+        # As a context, the body is urllib3's response, whose `read1` does not block while bytes trickle in.
+        opened = ExitStack()
+        body = cast(HTTPResponse, opened.enter_context(reply["Body"]))
+
+        def read_some(target: memoryview) -> int:
+            data = body.read1(min(len(target), _COPY_BYTES))
+            target[: len(data)] = data
+            return len(data)
+
+        return RangeReply(reply["ETag"], reply["ContentLength"], read_some, lambda _: opened.close())
+
     def _pages(self, delimiter: str) -> Iterator[Any]:
         grouping: dict[str, Any] = {"Delimiter": delimiter} if delimiter else {}
         with self._errors(""):
@@ -192,24 +234,19 @@ class S3Storage(Storage):
             ) from None
 
 
-def _receive(body: Any, unfilled: deque[memoryview], grace: float) -> None:
+def _receive(reply: RangeReply, unfilled: deque[memoryview], grace: float) -> None:
     """Consumes `unfilled` as bytes arrive, and returns early from a connection that crawls."""
-    # The public read() copies every byte twice and blocks while bytes trickle in. The socket's own
-    # file does neither.
-    response = body._raw_stream._fp
     started, received = time.monotonic(), 0
     while unfilled:
         if time.monotonic() - started > grace + received / SLOWEST_RATE:
             return
-        count = response.fp.readinto1(unfilled[0])
+        count = reply.read_some(unfilled[0])
         if not count:
             raise ConnectionResetError
         received += count
         unfilled[0] = unfilled[0][count:]
         if not unfilled[0]:
             unfilled.popleft()
-    response.close()
-    body._raw_stream.release_conn()
 
 
 def _status(error: ClientError) -> int:
