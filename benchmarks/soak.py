@@ -230,9 +230,7 @@ def run(report: Report) -> None:
         options = {"dtype": "float32", "max_loras": 3, "max_cpu_loras": 5, "adapter_cache_size": "6MiB"}
         options |= {"adapter_registry": "s3://soak/registry", "adapter_features": "dora", "threads": 1}
         options |= {"usage_log": _USAGE_LOG, "enable_prompt_tokens_details": True}
-        # oneDNN caches a kernel for each size of step. At its usual size it fills slowly, as a leak would.
-        variables = s3.variables | {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
-        with Lorahost(tiny(), variables=variables, kv_cache_memory_bytes=2**25, **options) as server:
+        with Lorahost(tiny(), variables=s3.variables, kv_cache_memory_bytes=2**25, **options) as server:
             soak = Soak(server, s3, sources, references, broken)
             processes, memory = {process.pid for process in server.processes()}, _keep_busy(soak)
             ended = processes - {process.pid for process in server.processes()}

@@ -1,9 +1,12 @@
 """setup.cfg declares each package that the source imports, and an install without the engine says so."""
 
 import ast
+import os
+import shutil
 import subprocess
 import sys
 from importlib.metadata import packages_distributions
+from zipfile import ZipFile
 
 import pytest
 from packaging.utils import canonicalize_name
@@ -60,3 +63,16 @@ main()
     done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, text=True)
     assert done.returncode == status and (done.stdout + done.stderr).count(output) == 1, done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_without_a_compiler_the_package_builds_and_has_no_kernels(tmp_path):
+    shutil.copytree(
+        ROOT / "handler", tmp_path / "handler", ignore=shutil.ignore_patterns("*.so", "__pycache__")
+    )
+    for name in ("LICENSE", "README.md", "pyproject.toml", "setup.cfg", "setup.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-index", "--no-build-isolation", "."]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"CC": str(tmp_path / "absent")}, check=True)
+    files = ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert "lorahost/engine/worker/cpu/kernels.py" in files
+    assert not [name for name in files if name.endswith(".so")]

@@ -22,6 +22,7 @@ from engines import CPU_IMAGE, ROOT, Engine, Launch, SmokeFailure, choose_engine
 from moto.server import ThreadedMotoServer
 
 BUCKET = "smoke"
+LOG = ROOT / "build/smoke.log"
 # Has no name and no home in the image.
 NOBODY = 4321
 DUMMY_AWS = {
@@ -147,6 +148,9 @@ def smoke(engine: Engine, work: Path, image: str | None, model: Path | None) -> 
         with engine.start(launch) as process:
             with step(f"Start with `serve` as user {user} on a read-only /opt/ml/model, until /ping passes"):
                 server.wait_for_ping(process)
+            if image == CPU_IMAGE:
+                with step("The model runs on the compiled kernels"):
+                    expect(b"The compiled kernels run on" in LOG.read_bytes(), "The log does not say so.")
             exercise(server, work)
             with step("SIGTERM ends it with status 0"):
                 engine.terminate()
@@ -162,19 +166,18 @@ def main() -> int:
     if options.model and not options.model.is_dir():
         parser.error(f"{options.model} is not a folder")
 
-    path = ROOT / "build/smoke.log"
-    path.parent.mkdir(exist_ok=True)
-    with path.open("wb") as log, tempfile.TemporaryDirectory() as scratch:
+    LOG.parent.mkdir(exist_ok=True)
+    with LOG.open("wb") as log, tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch, "work")
         work.mkdir()
         work.chmod(0o777)
         try:
             smoke(choose_engine(log, Path(scratch), options.gpus), work, options.image, options.model)
         except (SmokeFailure, BotoCoreError, ClientError, subprocess.TimeoutExpired, OSError) as failure:
-            tail = "\n".join(path.read_text(errors="replace").splitlines()[-40:])
-            print(f"FAILED: {failure}\n\nThe end of {path}:\n{tail}", file=sys.stderr)
+            tail = "\n".join(LOG.read_text(errors="replace").splitlines()[-40:])
+            print(f"FAILED: {failure}\n\nThe end of {LOG}:\n{tail}", file=sys.stderr)
             return 1
-    print(f"The smoke test passed. The log is in {path.relative_to(ROOT)}.")
+    print(f"The smoke test passed. The log is in {LOG.relative_to(ROOT)}.")
     return 0
 
 
