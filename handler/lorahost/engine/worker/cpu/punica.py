@@ -93,7 +93,7 @@ class LoRAPool:
         return PackedMatrices(
             tuple(0 if matrix is None else len(matrix) for matrix in a),
             torch.cat([matrix for matrix in a if matrix is not None]),
-            torch.cat([matrix.T.reshape(-1, self.width) for matrix in b if matrix is not None]),
+            torch.cat([_transposed(matrix).reshape(-1, self.width) for matrix in b if matrix is not None]),
         )
 
     def put(self, slot: int, packed: PackedMatrices | None) -> None:
@@ -195,6 +195,11 @@ class CpuPunica(PunicaWrapperCPU):
         for slot, start, stop in self.tokens.runs:
             if pair := pairs[slot]:
                 y[start:stop] += pair[0][ids[start:stop]].float() @ pair[1].float()
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """A view to copy from. torch copies a 2-D transpose in blocks, which is slower for a narrow one."""
+    return matrix.T[None] if matrix.shape[1] <= 32 else matrix.T
 
 
 def _multiply(y: Tensor, x: Tensor, pool: LoRAPool, slot: int, ranks: Ranks) -> None:
