@@ -26,9 +26,24 @@ from benchmarks.traffic import AT_ONCE, patient_session, send
 from lorahost.tenants.keys import key_hash
 
 KEY, ADAPTER = "benchmark-key", "a"
-# What is measured, with the number of requests in a round and of tokens in each.
-LOADS = {"a request of one token": (320, 1), "a streamed token": (AT_ONCE, 300)}
 _prompts = random.Random(0)
+
+
+class Load(NamedTuple):
+    """What one round sends to one server."""
+
+    requests: int
+    tokens: int
+    # What each prompt starts with. All share it, so that the engine has it cached.
+    preamble: str = ""
+
+
+LOADS = {
+    "a streamed token": Load(AT_ONCE, 400),
+    "a request of one token": Load(480, 1),
+    # Too long for lorahost to tokenise in its event loop.
+    "the same, with a prompt of 1,100 characters": Load(320, 1, ("Answer in a word. " * 61)[:1092]),
+}
 
 
 class Api(NamedTuple):
@@ -68,16 +83,18 @@ class Cost(NamedTuple):
 def run(report: Report) -> None:
     rows = []
     with servers() as (ours, stock):
-        for load, (requests, tokens) in LOADS.items():
+        for title, load in LOADS.items():
             trials = {}
             for own, peer in PAIRS.values():
-                trials[f"lorahost {own.path}"] = partial(measure, ours, own, requests, tokens)
-                trials[f"stock {peer.path}"] = partial(measure, stock, peer, requests, tokens)
+                trials[f"lorahost {own.path}"] = partial(measure, ours, own, load)
+                trials[f"stock {peer.path}"] = partial(measure, stock, peer, load)
             for warm_up in trials.values():
                 warm_up()
             costs = report.in_turns(trials, 5)
             for name, (own, peer) in PAIRS.items():
-                rows.append((load, name, *_cells(costs[f"lorahost {own.path}"], costs[f"stock {peer.path}"])))
+                rows.append(
+                    (title, name, *_cells(costs[f"lorahost {own.path}"], costs[f"stock {peer.path}"]))
+                )
     heading = ["CPU ms for", "Stream", "lorahost", "Stock vLLM", "lorahost / stock", "Tokens an event"]
     report.table(heading, rows)
 
@@ -103,10 +120,10 @@ def _cells(own: Sequence[Cost], peer: Sequence[Cost]) -> list[str]:
     return [spread(times[0], 3), spread(times[1], 3), ratio(*times), merged]
 
 
-def measure(server: Server, api: Api, requests: int, tokens: int) -> Cost:
+def measure(server: Server, api: Api, load: Load) -> Cost:
     before = _cpu_seconds(server)
-    events = asyncio.run(_send(server, api, requests, tokens))
-    return Cost(1000 * (_cpu_seconds(server) - before) / (requests * tokens), requests * tokens / events)
+    events, tokens = asyncio.run(_send(server, api, load)), load.requests * load.tokens
+    return Cost(1000 * (_cpu_seconds(server) - before) / tokens, tokens / events)
 
 
 def cpu_milliseconds(server: Server, names: list[str], tokens: int) -> float:
@@ -121,19 +138,19 @@ def _cpu_seconds(server: Server) -> float:
     return sum(psutil.Process(server.process.pid).cpu_times()[:2])
 
 
-async def _send(server: Server, api: Api, requests: int, tokens: int) -> int:
+async def _send(server: Server, api: Api, load: Load) -> int:
     """Returns how many events carried tokens."""
-    waiting = iter(range(requests))
+    waiting = iter(range(load.requests))
 
     async def caller(session: aiohttp.ClientSession) -> int:
-        return sum([await _stream(session, server, api, tokens) for _ in waiting])
+        return sum([await _stream(session, server, api, load) for _ in waiting])
 
     async with patient_session() as session:
         return sum(await asyncio.gather(*(caller(session) for _ in range(AT_ONCE))))
 
 
-async def _stream(session: aiohttp.ClientSession, server: Server, api: Api, tokens: int) -> int:
-    body = api.body("".join(_prompts.choices(string.ascii_lowercase, k=8)), tokens)
+async def _stream(session: aiohttp.ClientSession, server: Server, api: Api, load: Load) -> int:
+    body = api.body(load.preamble + "".join(_prompts.choices(string.ascii_lowercase, k=8)), load.tokens)
     async with session.post(
         server.url + api.path, json=body, headers={"Authorization": f"Bearer {KEY}"}
     ) as reply:

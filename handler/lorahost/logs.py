@@ -36,7 +36,10 @@ class _Formatter(logging.Formatter):
         if self._as_json:
             event = {"time": time, "level": record.levelname, "logger": record.name}
             return json.dumps(event | {"message": record.getMessage()} | fields)
-        pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
+        # json takes long to set itself up for a number, and each request's line has several.
+        pairs = "".join(
+            f" {name}={value if type(value) is int else json.dumps(value)}" for name, value in fields.items()
+        )
         return f"{time} {record.levelname} {record.getMessage().translate(_ESCAPES)}{pairs}"
 
 
@@ -55,6 +58,9 @@ def configure_logging(log_format: str) -> None:
     handler.addFilter(_worth_showing)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
+    # Our lines show no file, thread or process. These are the logging manual's switches for finding them.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     warnings.filterwarnings("ignore", category=FutureWarning)
     logging.getLogger("lorahost").setLevel(logging.INFO)
     logging.getLogger("vllm").setLevel((variable("VLLM_LOGGING_LEVEL") or "WARNING").upper())

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lorahost.engine.frontend.detokenizer import Detokenizer, StopSequences
-from tests.support.models import make_tokenizer
+from tests.support.models import VOCAB, make_tokenizer
 
 TOKENIZER = make_tokenizer()
 letters = st.text("ab", min_size=1, max_size=3)
@@ -13,6 +13,12 @@ def test_pieces_add_up_to_the_text(prompt, answer):
     detokenizer = Detokenizer(TOKENIZER, TOKENIZER.encode(prompt.encode(errors="replace").decode()))
     pieces = [detokenizer.add(token) for token in TOKENIZER.encode(answer)]
     assert "".join(pieces) + detokenizer.flush() == answer
+
+
+@given(ids=st.lists(st.integers(0, VOCAB + 5), max_size=6))
+def test_the_text_of_tokens_is_transformers(ids):
+    tokens = list(filter(None, TOKENIZER.convert_ids_to_tokens(ids)))
+    assert Detokenizer(TOKENIZER, []).text_of(ids) == TOKENIZER.convert_tokens_to_string(tokens)
 
 
 @given(

@@ -35,8 +35,10 @@ def authenticate(call: Call, kind: RouteKind, service: Service) -> None:
         pairs = ((text, one.get_secret_value().encode()) for text in offered for one in keys)
         return sum(hmac.compare_digest(text.encode(errors="replace"), one) for text, one in pairs) > 0
 
-    may_call = has(settings.api_key or (settings.admin_key if tenants else None))
-    call.is_admin = has(settings.admin_key or settings.api_key)
+    calling_key = settings.api_key or (settings.admin_key if tenants else None)
+    admin_key = settings.admin_key or settings.api_key
+    may_call = has(calling_key)
+    call.is_admin = may_call if admin_key is calling_key else has(admin_key)
     if {"info": may_call or call.is_admin, "inference": may_call}.get(kind, call.is_admin):
         return
     found = (tenants.find(key) for key in offered if key and tenants)

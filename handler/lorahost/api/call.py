@@ -4,12 +4,14 @@ import asyncio
 import json
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Protocol
 
 from lorahost.engine.encoded_json import encode_json
+from lorahost.engine.interface import Sink
 from lorahost.errors import BadRequest, LorahostError, TooLarge
 from lorahost.service.admission.ticket import Ticket
 from lorahost.service.service import Uses
@@ -37,6 +39,16 @@ class ResponseWriter(Protocol):
 
     async def write(self, data: bytes, *, last: bool) -> None:
         """Raises HungUp if the caller has stopped reading."""
+
+
+class ImmediateWriter(ABC):
+    """A `ResponseWriter` that can add to a stream without waiting, whenever it says so."""
+
+    @abstractmethod
+    def is_ready(self) -> bool: ...
+
+    @abstractmethod
+    def write_now(self, data: bytes) -> None: ...
 
 
 def with_custom_attributes(headers: Mapping[str, str]) -> dict[str, str]:
@@ -152,6 +164,19 @@ class Call:
         await self.writer.write(line + b"\n", last=False)
         if time.monotonic() >= self._extend_at:
             self._extend_deadline()
+
+    def sink(self, framing: Framing) -> Sink[bytes] | None:
+        """As `emit`, for JSON on one line after the stream's first. None if the writer cannot do that."""
+        if framing == "typed_sse" or not isinstance(writer := self.writer, ImmediateWriter):
+            return None
+        pattern = b"data: %b\n\n" if framing == "sse" else b"%b\n"
+
+        def send(line: bytes) -> None:
+            writer.write_now(pattern % line)
+            if time.monotonic() >= self._extend_at:
+                self._extend_deadline()
+
+        return Sink(writer.is_ready, send)
 
     async def end_stream(self) -> None:
         await self.writer.write(b"", last=True)

@@ -4,9 +4,11 @@ uvicorn times only the silence after a reply. A client could otherwise hold a so
 """
 
 import asyncio
+import re
 import socket
 import struct
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,7 +17,6 @@ from typing import cast
 
 import h11
 from starlette.types import Scope
-from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from lorahost.api.joined_writes import JoiningTransport, WriteJoiner
@@ -24,7 +25,9 @@ from lorahost.api.joined_writes import JoiningTransport, WriteJoiner
 _KERNEL_UNSENT_BYTES = 2**17
 # Many clients read an early refusal only after sending all of their body. They get this many stalls' time.
 _STALLS_FOR_AN_UNWANTED_BODY = 10
-_FLOW = "lorahost.flow"
+_CONNECTION = "lorahost.connection"
+_EMPTY_REPLY = h11.Response(status_code=200, headers=[("content-length", "0")])
+_PRINTABLE = re.compile(rb"[ -~]*")
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,10 @@ class _State(Enum):
     READER = auto()
 
 
-def flow_of(scope: Scope) -> FlowControl | None:
-    """The flow control of a request's connection, if that is one of ours."""
-    flow: FlowControl | None = scope.get("state", {}).get(_FLOW)
-    return flow
+def connection_of(scope: Scope) -> "Connection | None":
+    """None where the request has not come through our HTTP server."""
+    connection: Connection | None = scope.get("state", {}).get(_CONNECTION)
+    return connection
 
 
 class Connections:
@@ -107,12 +110,14 @@ class Connection(H11Protocol):
         self._since = self._deadline = 0.0
         # What is unsent, and the most that has been in this state. A reply is in memory until its last byte.
         self._unsent = self.reply_bytes = 0
+        # Is called if the client goes before the present reply is complete.
+        self.on_hang_up: Callable[[], None] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._joining = JoiningTransport(transport, self._pool.joiner, self.loop)
         super().connection_made(cast(asyncio.Transport, self._joining))
         # Each request's scope gets a copy of this.
-        self.app_state = self.app_state | {_FLOW: self.flow}
+        self.app_state = self.app_state | {_CONNECTION: self}
         with suppress(OSError):
             own = transport.get_extra_info("socket")
             own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
@@ -125,6 +130,12 @@ class Connection(H11Protocol):
         # uvicorn leaves its timer running after an error, and the timer keeps this object.
         self._unset_keepalive_if_required()
         self._enter(_State.APPLICATION)
+        if self.on_hang_up:
+            self.on_hang_up()
+        # These would be reference cycles, which keep a request's body until the next collection.
+        self.on_hang_up, self.app_state = None, {}
+        if self.scope:
+            self.scope["state"].clear()
 
     def data_received(self, data: bytes) -> None:
         has_patience = self.seconds_waited() < _STALLS_FOR_AN_UNWANTED_BODY * self._limits.stall_seconds
@@ -134,7 +145,7 @@ class Connection(H11Protocol):
         self._update()
 
     def on_response_complete(self) -> None:
-        self._joining.flush()
+        self.on_hang_up = None
         self._enter(_State.APPLICATION)
         super().on_response_complete()
         self._update()
@@ -151,6 +162,39 @@ class Connection(H11Protocol):
     def timeout_keep_alive_handler(self) -> None:
         """Leaves this to the deadline, which counts from when the client has taken all of the reply."""
 
+    def has_whole_body(self) -> bool:
+        return not self.cycle.more_body
+
+    def start_chunks(self, headers: list[tuple[bytes, bytes]]) -> bool:
+        """Begins a reply of status 200 and unknown length. False if that is left to uvicorn.
+
+        h11 checks each header twice and each chunk once, which is a tenth of the work on a short request. So
+        it is told of an empty reply, whose bytes are dropped. Anything unusual still goes through it.
+        """
+        cycle = self.cycle
+        may_close = any(name == b"connection" and b"close" in value.lower() for name, value in self.headers)
+        is_plain = self.scope["http_version"] == "1.1" and cycle.keep_alive and not may_close
+        if (
+            not is_plain
+            or self.conn.their_state is not h11.DONE
+            or cycle.disconnected
+            or self.flow.write_paused
+        ):
+            return False
+        lines = [b"%b: %b" % header for header in (*cycle.default_headers, *headers)]
+        if not _PRINTABLE.fullmatch(b"".join(lines)):
+            return False
+        self.conn.send(_EMPTY_REPLY)
+        cycle.response_started = True
+        self._joining.write(
+            b"HTTP/1.1 200 OK\r\n%b\r\nTransfer-Encoding: chunked\r\n\r\n" % b"\r\n".join(lines)
+        )
+        return True
+
+    def write_chunk(self, data: bytes) -> None:
+        """Follows `start_chunks`. An empty chunk ends the reply, and uvicorn must then be told so."""
+        self._joining.write(b"%x\r\n%b\r\n" % (len(data), data))
+
     def seconds_waited(self) -> float:
         return self.loop.time() - self._since
 
@@ -162,7 +206,8 @@ class Connection(H11Protocol):
         return self._state is not _State.APPLICATION and self.loop.time() > self._deadline
 
     def abort(self) -> None:
-        """Closes the connection at once, and drops what is unsent."""
+        """Closes the connection at once, and drops what the kernel has not taken."""
+        self._joining.flush()
         if self._state is _State.READER:
             own = socket.socket(fileno=self.transport.get_extra_info("socket").fileno())
             with suppress(OSError):

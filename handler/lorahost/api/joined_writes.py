@@ -43,7 +43,7 @@ class JoiningTransport:
     def write(self, data: bytes) -> None:
         if len(self._held) + len(data) > _MOST_HELD_BYTES:
             self.flush()
-            self._inner.write(data)
+            self._pass_on(data)
             return
         if data and not self._held:
             self._joiner.flush_soon(self, self._loop)
@@ -51,9 +51,13 @@ class JoiningTransport:
 
     def flush(self) -> None:
         held, self._held = self._held, b""
-        if held and not self._inner.is_closing():
-            self._inner.write(held)
+        self._pass_on(held)
 
     def close(self) -> None:
         self.flush()
         self._inner.close()
+
+    def _pass_on(self, data: bytes) -> None:
+        # uvloop raises for a write to a closed transport.
+        if data and not self._inner.is_closing():
+            self._inner.write(data)

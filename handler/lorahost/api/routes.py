@@ -1,23 +1,25 @@
 """The router, and the ASGI side of a call."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
+from typing import TypeVar
 from urllib.parse import parse_qsl
 
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
-from uvicorn.protocols.http.flow_control import FlowControl
 
 from lorahost.api.authentication import RouteKind
-from lorahost.api.call import Call, Dialect, with_custom_attributes
-from lorahost.api.connections import flow_of
+from lorahost.api.call import Call, Dialect, ImmediateWriter, with_custom_attributes
+from lorahost.api.connections import Connection, connection_of
 from lorahost.api.openapi import describe_routes
 from lorahost.api.protocols.sagemaker_runtime import emulate_sagemaker_runtime
 from lorahost.api.request_runner import Handler, RequestRunner
 from lorahost.api.route_table import RouteRow, route_rows
 from lorahost.errors import HungUp, NotFound, WrongMethod
 from lorahost.service.service import Service
+
+T = TypeVar("T")
 
 # How long a caller may neither send nor read.
 STALL_SECONDS = 30.0
@@ -63,62 +65,73 @@ class _Endpoint:
         arguments = {name: value for name, value in query if not name.startswith("path_")} | scope[
             "path_params"
         ]
-        received = asyncio.Event()
-        route, body = f"{scope['method']} {self.path}", _body(receive, received)
+        connection = connection_of(scope)
         timeout = self.runner.service.settings.predict_timeout if self.kind == "inference" else None
-        writer = _HttpWriter(send, flow_of(scope), min(STALL_SECONDS, timeout or STALL_SECONDS))
+        writer = _HttpWriter(send, connection, min(STALL_SECONDS, timeout or STALL_SECONDS))
+        route, body = f"{scope['method']} {self.path}", _body(receive, connection)
         call = Call(route, self.dialect, with_custom_attributes(headers), arguments, body, writer)
         if self.path.startswith("/endpoints/{endpoint}/invocations"):
             emulate_sagemaker_runtime(call, event_stream=self.path.endswith("-stream"))
-
-        async def end_on_disconnect() -> None:
-            await received.wait()
-            await receive()
-            call.end(HungUp())
-
         # A change to an adapter runs to its end, whether or not its caller waits.
-        watching = asyncio.create_task(end_on_disconnect()) if self.kind == "inference" else None
-        try:
-            await self.runner.handle(call, self.handler, self.kind)
-        finally:
-            if watching:
-                watching.cancel()
+        if connection and self.kind == "inference":
+            connection.on_hang_up = lambda: call.end(HungUp())
+        await self.runner.handle(call, self.handler, self.kind)
 
 
-async def _body(receive: Receive, received: asyncio.Event) -> AsyncIterator[bytes]:
-    while not received.is_set():
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                message = await receive()
-        except TimeoutError:
-            raise HungUp from None
+async def _body(receive: Receive, connection: Connection | None) -> AsyncIterator[bytes]:
+    has_more = True
+    while has_more:
+        is_there = connection and connection.has_whole_body()
+        message = await (receive() if is_there else _unless_stalled(receive(), STALL_SECONDS))
         if message["type"] != "http.request":
             raise HungUp
-        if not message.get("more_body"):
-            received.set()
+        has_more = message.get("more_body", False)
+        if connection and not has_more:
+            # A large last block pauses reading, and only a read shows that the client has gone.
+            connection.flow.resume_reading()
         yield message.get("body", b"")
 
 
-@dataclass(frozen=True)
-class _HttpWriter:
-    """A reply over ASGI."""
+async def _unless_stalled(transfer: Awaitable[T], seconds: float) -> T:
+    try:
+        async with asyncio.timeout(seconds):
+            return await transfer
+    except TimeoutError:
+        raise HungUp from None
+
+
+@dataclass
+class _HttpWriter(ImmediateWriter):
+    """A reply over ASGI. A stream's head and lines go straight to the connection, where it takes them."""
 
     send: Send
-    flow: FlowControl | None
+    connection: Connection | None
     stall_seconds: float
+    # The connection, once it has begun a stream by itself.
+    _chunked: Connection | None = None
 
     async def start(self, status: int, headers: dict[str, str], *, streamed: bool) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self.send({"type": "http.response.start", "status": status, "headers": encoded})
+        if streamed and status == 200 and self.connection and self.connection.start_chunks(encoded):
+            self._chunked = self.connection
+        else:
+            await self.send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def write(self, data: bytes, *, last: bool) -> None:
-        message = {"type": "http.response.body", "body": data, "more_body": not last}
-        if self.flow and not self.flow.write_paused:
-            # This never waits, so it is spared a timer.
-            await self.send(message)
+        if self.connection and self.connection.flow.write_paused:
+            await _unless_stalled(self.connection.flow.drain(), self.stall_seconds)
+        if not self._chunked:
+            await self.send({"type": "http.response.body", "body": data, "more_body": not last})
             return
-        try:
-            async with asyncio.timeout(self.stall_seconds):
-                await self.send(message)
-        except TimeoutError:
-            raise HungUp from None
+        if data:
+            self._chunked.write_chunk(data)
+        if last:
+            self._chunked.write_chunk(b"")
+            await self.send({"type": "http.response.body"})
+
+    def is_ready(self) -> bool:
+        return self._chunked is not None and not self._chunked.flow.write_paused
+
+    def write_now(self, data: bytes) -> None:
+        assert self._chunked
+        self._chunked.write_chunk(data)

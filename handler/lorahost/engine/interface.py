@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from lorahost.adapters.prepared import PreparedAdapter
 from lorahost.checkpoint.pooling.pooler import PoolerConfig
@@ -14,6 +14,7 @@ from lorahost.text import Json
 if TYPE_CHECKING:
     from torch import Tensor
 
+Item = TypeVar("Item")
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
@@ -99,7 +100,7 @@ class Step(NamedTuple):
     token: Token
     # What this step adds to the completion's text.
     text: str
-    top_tokens: list[Token]
+    top_tokens: Sequence[Token]
     finish: FinishReason | None
 
 
@@ -122,6 +123,16 @@ class GenerationParams:
     repeats_prompt: bool = False
 
 
+class Sink(NamedTuple, Generic[Item]):
+    """A stream's way to its caller that never waits, for the engine to use from its own task.
+
+    Each item goes either here or out of the stream's generator, and they reach the caller in order.
+    """
+
+    is_ready: Callable[[], bool]
+    send: Callable[[Item], None]
+
+
 class Generation(Protocol):
     """One completion for LMI or TGI, token by token."""
 
@@ -130,7 +141,7 @@ class Generation(Protocol):
     # They are decoded as they are read, which can be done once.
     prefill: Iterable[Token]
 
-    def steps(self) -> AsyncGenerator[Step, None]:
+    def steps(self, sink: Sink[Step] | None = None) -> AsyncGenerator[Step, None]:
         """Runs the completion. The last step, and no other, has a `finish`."""
 
 
@@ -141,7 +152,7 @@ class OpenAIRequest(Protocol):
     def choices(self) -> int:
         """How many completions it asks for, over all its prompts."""
 
-    async def respond(self) -> Json | AsyncGenerator[Json | bytes, None]:
+    async def respond(self, sink: Sink[bytes] | None = None) -> Json | AsyncGenerator[Json | bytes, None]:
         """Runs the request. Returns the reply, or the chunks of a streamed one, which may be encoded."""
 
 

@@ -106,6 +106,21 @@ RENDER_COMPLETION, TOKENIZE_PROMPTS = _rows(
     "render_cmpl_async",
     "tokenize_prompts_async",
 )
+TOKENIZE_PROMPT = _row(
+    "server",
+    "transformers takes several times as long around a short text as its tokenizer takes on it",
+    "vllm.renderers.base:BaseRenderer._tokenize_prompt",
+)
+EOS_TOKEN = _row(
+    "server",
+    "transformers looks the token up anew for each request",
+    "vllm.renderers.base:BaseRenderer.get_eos_token_id",
+)
+_COSTLY_TOKENS = "Each token of a stream passes through many objects and calls, and wakes its caller's task"
+PROCESS_OUTPUTS = _row(
+    "server", _COSTLY_TOKENS, "vllm.v1.engine.output_processor:OutputProcessor.process_outputs"
+)
+OUTPUT_DECODER = _row("server", _COSTLY_TOKENS, "vllm.v1.serial_utils:MsgpackDecoder.decoder")
 _COSTLY_CHUNKS = "Each token of a plain stream is built and validated as several pydantic models"
 COMPLETION_STREAM = _row(
     "server",

@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+Key = TypeVar("Key")
 
 
 @contextmanager
@@ -12,6 +15,11 @@ def counted(counts: Counter[str], key: str) -> Iterator[None]:
     try:
         yield
     finally:
-        counts[key] -= 1
-        if not counts[key]:
-            del counts[key]
+        subtract(counts, key, 1)
+
+
+def subtract(counts: Counter[Key], key: Key, amount: int) -> None:
+    """At zero the key goes. Subtracting a Counter does that too, but looks at every key."""
+    counts[key] -= amount
+    if counts[key] <= 0:
+        del counts[key]

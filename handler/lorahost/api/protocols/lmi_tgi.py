@@ -10,7 +10,7 @@ from lorahost.api.call import Call, Framing
 from lorahost.api.leases import check_one_for_each, lease_listed, together
 from lorahost.api.protocols.lmi_tgi_parameters import Parameters
 from lorahost.api.protocols.lmi_tgi_responses import FAILED_LMI_STREAM, Completion, ResponseBuilder
-from lorahost.engine.interface import GenerationParams
+from lorahost.engine.interface import GenerationParams, Sink, Step
 from lorahost.errors import InvalidRequest
 from lorahost.service.resolvers.resolver import AdapterRef
 from lorahost.service.service import Lease, Service
@@ -89,14 +89,14 @@ async def _stream(
     call: Call, lease: Lease, framing: Framing, builder: ResponseBuilder, completion: Completion
 ) -> None:
     call.failed_stream = {} if builder.tgi else FAILED_LMI_STREAM
-    async with aclosing(completion.generation.steps()) as steps:
+    sink = None
+    if not lease.formatters.output and (lines := call.sink(framing)):
+        # Quicker than `emit`'s encoder, which must also take any text of a caller's or a formatter's.
+        sink = Sink[Step](lines.is_ready, lambda step: lines.send(to_json(builder.line(completion, step))))
+    async with aclosing(completion.generation.steps(sink)) as steps:
         async for step in steps:
-            line = await builder.line(completion, step)
-            if lease.formatters.output or step.finish:
-                await call.emit(framing, await lease.formatters.format_output(line))
-            else:
-                # Quicker than `emit`'s encoder, which must also take any text of a caller's or a formatter's.
-                await call.emit(framing, to_json(line))
+            await builder.pace(step)
+            await call.emit(framing, await lease.formatters.format_output(builder.line(completion, step)))
 
 
 def _inputs(body: Json, each: list[AdapterRef | None] | None) -> list[str]:

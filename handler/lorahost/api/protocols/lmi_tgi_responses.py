@@ -71,11 +71,13 @@ class ResponseBuilder:
                 ]
         return reply
 
-    async def line(self, completion: Completion, step: Step) -> Json:
+    async def pace(self, step: Step) -> None:
+        """Gives other callers their turns among a stream's many alternatives."""
+        await self._pacer.add(len(step.top_tokens))
+
+    def line(self, completion: Completion, step: Step) -> Json:
         """Records a step of a stream, and returns its line."""
         completion.add(step)
-        if step.top_tokens:
-            await self._pacer.add(len(step.top_tokens))
         # TGI counts tokens from 1, and LMI from 0.
         index = len(completion.texts) if self.tgi else len(completion.texts) - 1
         line: Json = {"index": index, "token": self._generated(step)}

@@ -29,7 +29,7 @@ async def generate_openai(
             f"A request may ask for option.max_choices={service.settings.max_choices} completions at most."
         )
     lease.gate.expect(request.choices, in_rounds=bool(body.get("use_beam_search")))
-    reply = await request.respond()
+    reply = await request.respond(None if lease.formatters.output else call.sink(framing))
     if isinstance(reply, dict):
         return reply
     async with aclosing(reply) as chunks:

@@ -5,11 +5,15 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from typing import cast
 
 import psutil
 from vllm.config import VllmConfig
+from vllm.envs import enable_envs_cache
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import MPClient
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 
 from lorahost import __version__
@@ -18,6 +22,7 @@ from lorahost.checkpoint.layout import Layout
 from lorahost.checkpoint.pooling.pooler import Pooler
 from lorahost.engine import messages, patch_table
 from lorahost.engine.frontend.adapter_tokenizer import adapter_frontend
+from lorahost.engine.frontend.direct_outputs import DirectOutputs, decode_arrays_directly
 from lorahost.engine.frontend.fair_rendering import render_in_turns
 from lorahost.engine.frontend.first_request import answer_first_request
 from lorahost.engine.frontend.frontend_collector import FrontendCollector
@@ -94,6 +99,8 @@ class VllmEngine:
         """Starts reading the engine's outputs, and tries it. Call it once, in the loop that will use it."""
         yield_between_steps(self._llm.engine_core)
         self._feeder = SequenceFeeder(self._llm)
+        self._direct_outputs = DirectOutputs(self._llm.output_processor)
+        decode_arrays_directly(cast(MPClient, self._llm.engine_core).decoder)
         pack_logprobs()
         self._llm._run_output_handler()
         await self._llm.get_supported_tasks()
@@ -108,6 +115,9 @@ class VllmEngine:
             ) from None
         render_in_turns(self._llm)
         tokenize_short_prompts_in_loop(self._llm.renderer)
+        patch_table.EOS_TOKEN.apply_to(self._llm.renderer, cache(self._llm.renderer.get_eos_token_id))
+        # As vLLM does in its own processes. It would read a variable again for every token.
+        enable_envs_cache()
         self._collector = FrontendCollector()
         self._link.send(Ready())
 
@@ -134,7 +144,12 @@ class VllmEngine:
         self, name: str, adapter: HostAdapterHandle | None, tenant: str, gate: SequenceGate
     ) -> VllmSession:
         own = self._own_frontends.get(adapter.lora_id) if adapter else None
-        return VllmSession(name, own or self._base_frontend, adapter, Caller(self._feeder, tenant, gate))
+        return VllmSession(
+            name,
+            own or self._base_frontend,
+            adapter,
+            Caller(self._feeder, self._direct_outputs, tenant, gate),
+        )
 
     async def describe_layers(self, layout: Layout) -> tuple[dict[str, str], Counter[str]]:
         """What adapters cannot change and why, and the bytes of each kind of slot on the fullest rank."""

@@ -1,6 +1,7 @@
 """From token ids to text, one token at a time, so that a stream's lines add up to the plain answer."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from transformers import TokenizersBackend
 from vllm.tokenizers import TokenizerLike
@@ -8,6 +9,8 @@ from vllm.tokenizers import TokenizerLike
 _UNFINISHED = "\ufffd"
 # More than any character's bytes: what is still unfinished by then never will be.
 _MOST_PENDING = 32
+# The length of each token's text on its own, for the tokens that have been seen.
+_token_lengths: WeakKeyDictionary[TokenizerLike, dict[int, int]] = WeakKeyDictionary()
 
 
 class Detokenizer:
@@ -20,6 +23,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         # vLLM's threads work on copies of it, and its own detokenizer uses it in the event loop too.
         self._backend = tokenizer.backend_tokenizer if isinstance(tokenizer, TokenizersBackend) else None
+        self._lengths = _token_lengths.setdefault(tokenizer, {})
         endings = (list(prompt[-count:]) for count in range(1, 9))
         self._context = next((ids for ids in endings if _UNFINISHED not in self.text_of(ids)), [])
         self._context_length = len(self.text_of(self._context))
@@ -42,12 +46,19 @@ class Detokenizer:
         if not text or (text.endswith(_UNFINISHED) and len(self._pending) < _MOST_PENDING):
             return ""
         self._context, self._pending = self._pending, []
-        self._context_length = len(self.text_of(self._context))
+        self._context_length = self._length_of(self._context)
         return text
 
     def flush(self) -> str:
         text, self._pending = self._after_context(self._pending), []
         return text
+
+    def _length_of(self, ids: list[int]) -> int:
+        if len(ids) != 1:
+            return len(self.text_of(ids))
+        if (length := self._lengths.get(ids[0])) is None:
+            length = self._lengths[ids[0]] = len(self.text_of(ids))
+        return length
 
     def _after_context(self, ids: list[int]) -> str:
         return self.text_of(self._context + ids)[self._context_length :]

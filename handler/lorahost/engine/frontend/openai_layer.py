@@ -1,7 +1,6 @@
 """vLLM's own OpenAI layer: chat templates, tools, structured output and log-probs."""
 
 import asyncio
-import copy
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -19,15 +18,18 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from lorahost.engine import patch_table
 from lorahost.engine.frontend.chat_renderer import ChatRenderer, with_plain_parts
+from lorahost.engine.frontend.direct_outputs import DirectReader
 from lorahost.engine.frontend.grammar_checks import check_grammar_beside_tools
 from lorahost.engine.frontend.openai_logprobs import DeferredLogprobs
 from lorahost.engine.frontend.openai_serving import ChatServing, CompletionServing, PartialReply
 from lorahost.engine.frontend.plain_chunks import PlainChunks
 from lorahost.engine.frontend.request_submitter import RequestSubmitter
 from lorahost.engine.frontend.vllm_errors import COULD_NOT_FINISH, validation_errors
+from lorahost.engine.interface import Sink
 from lorahost.errors import GenerationFailed, InvalidRequest
 from lorahost.text import Json
 
+T = TypeVar("T")
 Serving = TypeVar("Serving", bound=GenerateBaseServing)
 WithLogprobs = TypeVar("WithLogprobs", ChatServing, CompletionServing)
 
@@ -92,11 +94,18 @@ class OpenAILayer:
 
 def own_copy(shared: Serving, submitter: RequestSubmitter, model_name: str) -> Serving:
     """A copy of a serving object that sends to one call's submitter, and replies under its model's name."""
-    serving, models = copy.copy(shared), copy.copy(shared.models)
+    serving, models = _shallow_copy(shared), _shallow_copy(shared.models)
     patch_table.SERVED_NAMES.apply_to(models, [BaseModelPath(model_name, model_name)])
     patch_table.SERVING_MODELS.apply_to(serving, models)
     patch_table.SERVING_ENGINE.apply_to(serving, submitter)
     return serving
+
+
+def _shallow_copy(original: T) -> T:
+    """As `copy.copy`, without its detour through the pickle protocol."""
+    made = object.__new__(type(original))
+    vars(made).update(vars(original))
+    return made
 
 
 def raise_if_failed(reply: object, submitter: RequestSubmitter) -> None:
@@ -129,7 +138,7 @@ class VllmOpenAIRequest:
         prompts = texts + (len(embeddings) if isinstance(embeddings, list) else embeddings is not None)
         return max(prompts, 1) * (self.request.n or 1)
 
-    async def respond(self) -> Json | AsyncGenerator[Json | bytes, None]:
+    async def respond(self, sink: Sink[bytes] | None = None) -> Json | AsyncGenerator[Json | bytes, None]:
         if isinstance(self.request, ChatCompletionRequest):
             await check_grammar_beside_tools(self.request, self.submitter.grammars)
         with validation_errors():
@@ -140,6 +149,8 @@ class VllmOpenAIRequest:
             )
         raise_if_failed(reply.reply if isinstance(reply, PartialReply) else reply, self.submitter)
         if isinstance(reply, PlainChunks):
+            if sink and not self.request.stop:
+                self.submitter.read_directly(DirectReader(sink.is_ready, partial(reply.read, sink.send)))
             return reply.encode()
         if isinstance(reply, AsyncGenerator):
             return self._chunks(reply)
@@ -147,6 +158,8 @@ class VllmOpenAIRequest:
 
     def _own_copy(self, shared: WithLogprobs) -> WithLogprobs:
         serving = own_copy(shared, self.submitter, self.model_name)
+        if self.request.logprobs is None or self.request.logprobs is False:
+            return serving
         if isinstance(shared, ChatServing):
             defer = partial(self._logprobs.defer, ChatCompletionLogProbs, shared._create_chat_logprobs)
             patch_table.CHAT_LOGPROBS.apply_to(serving, defer)

@@ -32,7 +32,7 @@ class OutputQueue:
         self._are_deltas = collector.aggregate
         # How many more outputs may be merged into the last one.
         self._room = 0
-        patch_table.COLLECTOR_PUT.apply_to(collector, self._put)
+        patch_table.COLLECTOR_PUT.apply_to(collector, self.put)
 
     async def next(self) -> RequestOutput:
         if self._outputs:
@@ -45,7 +45,11 @@ class OutputQueue:
             raise output
         return output
 
-    def _put(self, output: RequestOutput | Exception) -> None:
+    def is_awaited(self) -> bool:
+        """Whether the reader has dealt with every output so far, and waits for the next."""
+        return self._arrival is not None and not self._arrival.done()
+
+    def put(self, output: RequestOutput | Exception) -> None:
         last = self._outputs[-1] if self._outputs else None
         if isinstance(last, Exception):
             # Nothing after a failure is ever read.

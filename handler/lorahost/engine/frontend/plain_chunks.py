@@ -5,15 +5,18 @@ them, which tests/engine/test_plain_chunks.py holds to the installed vLLM.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import cached_property
 from json.encoder import encode_basestring
 from typing import ClassVar, NamedTuple
 
 from pydantic import BaseModel
 from pydantic_core import to_json
 from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine.output_processor import RequestState
 
 from lorahost.text import Json
 
@@ -46,65 +49,83 @@ class PlainChunks(ABC):
 
     _OBJECT: ClassVar[str]
 
+    def __post_init__(self) -> None:
+        self._first: RequestOutput | None = None
+        self._tokens = 0
+
     async def encode(self) -> AsyncGenerator[bytes, None]:
-        first, tokens, around_text = None, 0, None
         async with aclosing(self.outputs) as outputs:
             async for item in outputs:
                 output = item[1] if isinstance(item, tuple) else item
                 (choice,) = output.outputs
-                if around_text and choice.finish_reason is None:
-                    tokens += len(choice.token_ids)
-                    yield encode_basestring(choice.text).encode(errors="replace").join(around_text)
-                    continue
-                if is_first := first is None:
-                    first = output
-                    if opening := self._opening(output):
+                if is_first := self._first is None:
+                    self._first = output
+                    if opening := self._opening():
                         yield to_json(opening)
-                tokens += len(choice.token_ids)
+                self._tokens += len(choice.token_ids)
+                if not is_first and choice.finish_reason is None and self._tokens:
+                    yield self._middle(choice.text, choice.token_ids)
                 # A step that has only read a part of the prompt has nothing to say.
-                if tokens or choice.text:
-                    yield to_json(self._chunk(output, choice, tokens, is_first=is_first))
-                    around_text = None if choice.finish_reason else self._around_text(output)
-        if self.options.ends_with_usage and first:
-            yield to_json(self._closing(first, tokens))
+                elif self._tokens or choice.text:
+                    yield to_json(self._chunk(choice, is_first=is_first))
+        if self.options.ends_with_usage and self._first:
+            yield to_json(self._closing(self._first))
+
+    def read(self, send: Callable[[bytes], None], state: RequestState, output: EngineCoreOutput) -> None:
+        """Sends the chunk of an output that vLLM has not processed. The request may have no stop strings."""
+        assert state.detokenizer
+        state.detokenizer.update(output.new_token_ids, False)
+        self._tokens += len(output.new_token_ids)
+        send(self._middle(state.detokenizer.get_next_output_text(False, True), output.new_token_ids))
 
     @abstractmethod
-    def _choice(self, choice: CompletionOutput, prompt: list[int] | None) -> Json:
-        """`prompt` is given for the first output."""
+    def _choice(self, choice: CompletionOutput, *, is_first: bool) -> Json:
+        """The one item of a chunk's `choices`."""
 
-    def _opening(self, output: RequestOutput) -> Json | None:
+    def _opening(self) -> Json | None:
         return None
 
-    def _running_usage(self, output: RequestOutput, tokens: int) -> Json:
-        return _usage(output, tokens)
+    def _middle(self, text: str, token_ids: Sequence[int]) -> bytes:
+        """A chunk that is neither the first nor the last."""
+        if self._around_text:
+            return encode_basestring(text).encode(errors="replace").join(self._around_text)
+        return to_json(self._chunk(CompletionOutput(0, text, token_ids, None, None), is_first=False))
 
-    def _chunk(self, output: RequestOutput, choice: CompletionOutput, tokens: int, *, is_first: bool) -> Json:
-        chunk = self._head([self._choice(choice, output.prompt_token_ids if is_first else None)])
-        if self.options.has_running_usage:
-            chunk["usage"] = self._running_usage(output, tokens)
-        if choice.finish_reason and self.options.fingerprint is not None and not self.options.ends_with_usage:
-            chunk["system_fingerprint"] = self.options.fingerprint
-        return chunk
-
-    def _around_text(self, output: RequestOutput) -> tuple[bytes, bytes] | None:
-        """The bytes before and after the text, if nothing else differs between the chunks up to the last."""
+    @cached_property
+    def _around_text(self) -> tuple[bytes, bytes] | None:
+        """The bytes before and after a middle chunk's text, if nothing else differs between such chunks."""
         if self.options.has_token_ids or self.options.has_running_usage:
             return None
-        sample = self._chunk(output, CompletionOutput(0, _PLACEHOLDER, (), None, None), 0, is_first=False)
+        sample = self._chunk(CompletionOutput(0, _PLACEHOLDER, (), None, None), is_first=False)
         # The caller's own strings, which may be anything, all come before the text.
         before, _, after = to_json(sample).rpartition(to_json(_PLACEHOLDER))
         return before, after
 
-    def _closing(self, first: RequestOutput, tokens: int) -> Json:
-        usage = _usage(first, tokens)
+    def _chunk(self, choice: CompletionOutput, *, is_first: bool) -> Json:
+        options = self.options
+        chunk = self._head([self._choice(choice, is_first=is_first)])
+        if options.has_running_usage:
+            chunk["usage"] = self._running_usage()
+        if choice.finish_reason and options.fingerprint is not None and not options.ends_with_usage:
+            chunk["system_fingerprint"] = options.fingerprint
+        return chunk
+
+    def _closing(self, first: RequestOutput) -> Json:
+        usage, fingerprint = self._usage(), self.options.fingerprint
         if details := self.prompt_details(first):
             usage["prompt_tokens_details"] = details.model_dump(exclude_none=True)
         chunk = self._head([]) | {"usage": usage}
-        return (
-            chunk
-            if self.options.fingerprint is None
-            else chunk | {"system_fingerprint": self.options.fingerprint}
-        )
+        return chunk if fingerprint is None else chunk | {"system_fingerprint": fingerprint}
+
+    def _prompt(self) -> list[int]:
+        return (self._first and self._first.prompt_token_ids) or []
+
+    def _usage(self) -> Json:
+        prompt, tokens = len(self._prompt()), self._tokens
+        return {"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens}
+
+    def _running_usage(self) -> Json:
+        return self._usage()
 
     def _head(self, choices: list[Json]) -> Json:
         return {
@@ -121,14 +142,14 @@ class CompletionChunks(PlainChunks):
 
     _OBJECT = "text_completion"
 
-    def _choice(self, choice: CompletionOutput, prompt: list[int] | None) -> Json:
+    def _choice(self, choice: CompletionOutput, *, is_first: bool) -> Json:
         return {
             "index": 0,
             "text": choice.text,
             "logprobs": None,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
-            "prompt_token_ids": prompt if self.options.has_token_ids else None,
+            "prompt_token_ids": self._prompt() if is_first and self.options.has_token_ids else None,
             "token_ids": choice.token_ids if self.options.has_token_ids else None,
         }
 
@@ -141,18 +162,18 @@ class ChatChunks(PlainChunks):
 
     _OBJECT = "chat.completion.chunk"
 
-    def _opening(self, output: RequestOutput) -> Json:
+    def _opening(self) -> Json:
         delta = {"role": self.role, "content": ""}
         chunk = self._head([{"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}])
         if self.options.has_running_usage:
-            chunk["usage"] = self._running_usage(output, 0)
-        prompt = output.prompt_token_ids if self.options.has_token_ids else None
+            chunk["usage"] = self._running_usage()
+        prompt = self._prompt() if self.options.has_token_ids else None
         return chunk | {"prompt_token_ids": prompt, "prompt_text": None}
 
-    def _running_usage(self, output: RequestOutput, tokens: int) -> Json:
-        return _usage(output, tokens) | {"completion_tokens_details": None}
+    def _running_usage(self) -> Json:
+        return self._usage() | {"completion_tokens_details": None}
 
-    def _choice(self, choice: CompletionOutput, prompt: list[int] | None) -> Json:
+    def _choice(self, choice: CompletionOutput, *, is_first: bool) -> Json:
         own: Json = {
             "index": 0,
             "delta": {"content": choice.text},
@@ -163,8 +184,3 @@ class ChatChunks(PlainChunks):
             own["stop_reason"] = choice.stop_reason
         own["token_ids"] = choice.token_ids if self.options.has_token_ids else None
         return own
-
-
-def _usage(output: RequestOutput, tokens: int) -> Json:
-    prompt = len(output.prompt_token_ids or ())
-    return {"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens}

@@ -15,6 +15,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.metrics.stats import RequestStateStats
 
+from lorahost.engine.frontend.direct_outputs import DirectOutputs, DirectReader
 from lorahost.engine.frontend.grammar_pool import GrammarPool, PackedJob, compile_job
 from lorahost.engine.frontend.logprob_limit import LogprobLimit
 from lorahost.engine.frontend.output_queue import OutputQueue
@@ -47,6 +48,7 @@ class Caller(NamedTuple):
     """Whose requests they are, and their way through admission. Start-up's own request has none."""
 
     feeder: SequenceFeeder
+    direct_outputs: DirectOutputs
     tenant: str
     gate: SequenceGate
 
@@ -75,6 +77,7 @@ class RequestSubmitter:
         self._closed = False
         self.grammars = grammars
         self._grammar_job: PackedJob | None = None
+        self._direct_reader: DirectReader | None = None
 
     async def generate(
         self,
@@ -88,6 +91,7 @@ class RequestSubmitter:
         """As `AsyncLLM.generate`, but under an id of our own, as a caller's could be another's."""
         request_id, token_ids = uuid.uuid4().hex, cast(list[int], prompt.get("prompt_token_ids", []))
         options["lora_request"] = self._lora
+        reader, self._direct_reader = self._direct_reader, None
         try:
             check_sampling_limits(sampling, self.input_processor)
             self._check(token_ids, sampling)
@@ -98,6 +102,8 @@ class RequestSubmitter:
                     collector = await self._llm.add_request(request_id, prompt, sampling, **options)
                 outputs, statistics = OutputQueue(collector), self._statistics(request_id)
                 self._logprobs.count_outputs(self._llm.output_processor, request_id, collector)
+                if reader and self._caller:
+                    self._caller.direct_outputs.divert(request_id, reader, outputs)
                 with engine_errors():
                     while request_id in self._running:
                         output = await outputs.next()
@@ -109,6 +115,8 @@ class RequestSubmitter:
             self.failure = error
             raise
         finally:
+            if reader and self._caller:
+                self._caller.direct_outputs.forget(request_id)
             await self._abort({request_id})
 
     async def pool(self, prompts: Sequence[tuple[list[int], PoolingParams]], **options: Any) -> list[Tensor]:
@@ -136,6 +144,10 @@ class RequestSubmitter:
             raise GenerationFailed(COULD_NOT_FINISH)
         return vectors
 
+    def read_directly(self, reader: DirectReader) -> None:
+        """Gives the reader what it can take of the next request's outputs. `generate` yields the others."""
+        self._direct_reader = reader
+
     def limit_logprobs(self, most: int) -> None:
         """Lowers the limit on the log-probs of the requests that follow."""
         self._logprobs = LogprobLimit(self._limits.vocab_size, most)
@@ -146,7 +158,8 @@ class RequestSubmitter:
 
     async def close(self) -> None:
         self._closed = True
-        await self._abort(self._running)
+        if self._running:
+            await self._abort(self._running)
 
     @property
     def errored(self) -> bool:

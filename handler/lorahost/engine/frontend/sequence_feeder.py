@@ -142,7 +142,8 @@ class SequenceFeeder:
             self._queued[outputs.engine_index] = statistics.num_waiting_reqs
         for output in outputs.outputs:
             if (sequence := self._sequences.get(output.request_id)) and sequence.report:
-                if output.finish_reason == FinishReason.ABORT:
+                reason = output.finish_reason
+                if reason is not None and reason == FinishReason.ABORT:
                     # Not by us, so its engine is ending, as all do when one has died. vLLM would pass the
                     # tokens so far off as the answer.
                     raise EngineDeadError()
@@ -151,6 +152,6 @@ class SequenceFeeder:
                 usage.generated += tokens
                 usage.cached += cached if sequence.is_first_choice else 0
                 sequence.report(tokens, cached)
-                if output.finished:
+                if reason is not None:
                     sequence.finished.set()
         return outputs

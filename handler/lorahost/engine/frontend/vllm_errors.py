@@ -1,7 +1,6 @@
 """Turns vLLM's exceptions into lorahost's. Any that is not turned is a bug, which the caller sees as 500."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from itertools import dropwhile
 from traceback import walk_tb
 
@@ -29,46 +28,52 @@ OVERFLOWED = (
 _LONGEST_MESSAGE = 1000
 
 
-@contextmanager
-def engine_errors() -> Iterator[None]:
+class _Translation:
+    """A block that turns exceptions. A request passes many, and a class is quicker than a generator."""
+
+    def __init__(self, refusals: tuple[type[Exception], ...]) -> None:
+        self._refusals = refusals
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, EngineDeadError):
+            raise EngineError(
+                "The engine has stopped, and this server is ending. Send the request again."
+            ) from None
+        if isinstance(error, GracefulHTTPError):
+            raise Overloaded(str(error)) from None
+        if isinstance(error, GenerationError):
+            raise GenerationFailed(COULD_NOT_FINISH) from None
+        if isinstance(error, VLLMClientError):
+            # vLLM blames the request for whatever fails under a chat template, and our sandbox runs there.
+            if error.__cause__ and _is_bug_of_the_sandbox(error.__cause__):
+                raise error.__cause__ from None
+            raise _refusal(error) from None
+        if isinstance(error, self._refusals) and _raised_by_a_check(error):
+            raise _refusal(error) from None
+
+
+def engine_errors() -> _Translation:
     """For any call into vLLM: turns the exceptions whose class says whose fault they are."""
-    try:
-        yield
-    except EngineDeadError:
-        raise EngineError(
-            "The engine has stopped, and this server is ending. Send the request again."
-        ) from None
-    except GracefulHTTPError as error:
-        raise Overloaded(str(error)) from None
-    except GenerationError:
-        raise GenerationFailed(COULD_NOT_FINISH) from None
-    except VLLMClientError as error:
-        # vLLM blames the request for whatever fails under a chat template, and our sandbox runs there.
-        if error.__cause__ and _is_bug_of_the_sandbox(error.__cause__):
-            raise error.__cause__ from None
-        raise _refusal(error) from None
+    return _Translation(())
 
 
-@contextmanager
-def validation_errors(*also: type[Exception]) -> Iterator[None]:
+def validation_errors(*also: type[Exception]) -> _Translation:
     """For a call in which vLLM checks a request: also turns the built-in exceptions that it refuses with.
 
     `also` names further classes, for a call that runs nothing but checks of the caller's values.
     """
-    refusals: tuple[type[Exception], ...] = (ValueError, OverflowError, TemplateError, *also)
-    try:
-        with engine_errors():
-            yield
-    except refusals as error:
-        if not _raised_by_a_check(error):
-            raise
-        raise _refusal(error) from None
+    return _Translation((ValueError, OverflowError, TemplateError, *also))
 
 
 def _raised_by_a_check(error: Exception) -> bool:
     """Whether we called vLLM or a schema, with no lorahost frame between that call and the raise."""
-    # These modules only pass on what vLLM's renderer raises.
-    between = fair_rendering.__name__, short_prompts.__name__
+    # These modules only pass on what vLLM's renderer raises, in the event loop or in its threads.
+    between = fair_rendering.__name__, short_prompts.__name__, ThreadPoolExecutor.__module__
     packages = (one.partition(".")[0] for one in _modules(error) if one not in between)
     called = list(dropwhile(lambda package: package in ("lorahost", "contextlib"), packages))
     return bool(called) and called[0] in ("vllm", "pydantic") and "lorahost" not in called

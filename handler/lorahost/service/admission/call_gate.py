@@ -65,7 +65,8 @@ class CallGate:
                 def report(tokens: int, cached: int) -> None:
                     self.first_token_at = self.first_token_at or time.monotonic()
                     scheduler.advance(sequence, tokens, cached)
-                    quotas.charge(self.tenant, tokens)
+                    if self.tenant.tokens_per_minute:
+                        quotas.charge(self.tenant, tokens)
 
                 yield report
         finally:

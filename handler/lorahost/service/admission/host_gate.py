@@ -58,6 +58,9 @@ class HostGate:
             self._admit()
 
     def _admit(self) -> None:
+        if not self._waiting:
+            self._draining.clear()
+            return
         while wish := self._next_for_a_place():
             self._let_in(wish)
         self._choose_draining()
@@ -85,9 +88,9 @@ class HostGate:
 
     def _choose_draining(self) -> None:
         before, self._draining = self._draining, set()
-        if not (wanted := Counter(wish.tenant for wish in self._outside())):
+        if not (outside := self._outside()):
             return
-        places = self._places()
+        wanted, places = Counter(wish.tenant for wish in outside), self._places()
         # Those chosen earlier stay chosen, or none might ever empty.
         candidates = sorted(
             self._holders.keys() - self._pinned,

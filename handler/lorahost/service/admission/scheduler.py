@@ -17,6 +17,7 @@ from typing import Protocol
 
 from lorahost.engine.interface import Engine, SequenceRequest
 from lorahost.service.admission.slots import SlotNeed, Slots
+from lorahost.service.counting import subtract
 from lorahost.tenants.tenant import Tenant
 
 # In units of a prompt's token.
@@ -254,7 +255,7 @@ class Scheduler:
 
     def _mark_read(self, sequence: Sequence) -> None:
         if sequence.unread:
-            self._unread -= Counter({sequence.account: sequence.unread})
+            subtract(self._unread, sequence.account, sequence.unread)
             sequence.unread = 0
 
     def _free_place(self, sequence: Sequence) -> None:

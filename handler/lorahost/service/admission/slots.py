@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
+from lorahost.service.counting import subtract
+
 
 class SlotNeed(NamedTuple):
     """The adapter that a sequence runs with."""
@@ -70,7 +72,7 @@ class Slots:
 
     def release(self, need: SlotNeed) -> None:
         for pool in self._pools(need):
-            pool.sequences -= Counter([need.digest])
+            subtract(pool.sequences, need.digest, 1)
         if need.digest not in self.ordinary.sequences:
             del self._allowance[need.digest]
 
