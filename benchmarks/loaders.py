@@ -1,6 +1,7 @@
 """Ways to fill one built model with weights. Each runs in a new process, and returns its seconds."""
 
 import mmap
+import multiprocessing
 import os
 import socket
 import tempfile
@@ -20,46 +21,72 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from benchmarks.s3_server import BUCKET
-from lorahost.checkpoint.safetensors_io import read_header
-from lorahost.checkpoint.stream_plan import WeightsFile
+from lorahost.checkpoint.model_files import open_model
 from lorahost.engine.sharding.single_rank import as_rank
 from lorahost.engine.vllm_config import create_config
 from lorahost.engine.worker.weight_loaders import FilesLoader, ShardsLoader
-from lorahost.engine.worker_env import WORKER_ENV_VARIABLE, WeightsLocation, WorkerEnv
-from lorahost.storage import open_storage
+from lorahost.engine.worker_env import WORKER_ENV_VARIABLE, WorkerEnv
+from lorahost.settings import Settings
+from lorahost.startup.weights_location import publish_weights
 from lorahost.storage.s3 import client
 
 WEIGHTS = "model.safetensors"
 
 
-def _timed(source: Path, load: Callable[[Any, Any], object]) -> float:
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
-    config = create_config({"model": str(source), "enforce_eager": True, "use_tqdm_on_load": False})
-    dtype = config.model_config.dtype
-    with (
-        as_rank(config.parallel_config, 0, 0),
-        set_current_vllm_config(config),
-        set_default_torch_dtype(dtype),
-    ):
-        with torch.device(current_platform.device_type):
-            model = DefaultModelLoader(config.load_config).create_model(config, config.model_config)
-        started = time.perf_counter()
-        load(model, config)
-        return time.perf_counter() - started
+def _timed(source: Path, load: Callable[[Any, Any], object], degree: int = 1) -> float:
+    """Each rank has its share of the cores, as in a server. They start together, and the slowest counts."""
+    context, cores = multiprocessing.get_context("fork"), sorted(os.sched_getaffinity(0))
+    built, seconds = context.Barrier(degree, timeout=120), context.Array("d", degree)
+
+    def run(rank: int) -> None:
+        os.sched_setaffinity(0, own := cores[rank::degree] or cores)
+        torch.set_num_threads(len(own))
+        values = {"model": str(source), "enforce_eager": True, "use_tqdm_on_load": False}
+        config = create_config(
+            values | {"tensor_parallel_size": degree, "distributed_executor_backend": "mp"}
+        )
+        with (
+            as_rank(config.parallel_config, 0, rank),
+            set_current_vllm_config(config),
+            set_default_torch_dtype(config.model_config.dtype),
+        ):
+            with torch.device(current_platform.device_type):
+                model = DefaultModelLoader(config.load_config).create_model(config, config.model_config)
+            client()
+            _back_free_memory((source / WEIGHTS).stat().st_size // degree)
+            built.wait()
+            started = time.perf_counter()
+            load(model, config)
+            seconds[rank] = time.perf_counter() - started
+
+    ranks = [context.Process(target=run, args=(rank,)) for rank in range(degree)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    if any(process.exitcode for process in ranks):
+        raise RuntimeError("A rank could not load its weights")
+    return max(seconds)
 
 
-def ours(source: Path, location: str, *, sharded: bool = True, endpoint: str | None = None) -> float:
-    """Without the head start that a server gets from fetching while it imports."""
+def _back_free_memory(size: int) -> None:
+    """A virtual machine's host takes free memory back, and refilling it would be timed at random."""
+    with mmap.mmap(-1, size * 9 // 8, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, len(memory), mmap.PAGESIZE)))
+
+
+def ours(source: Path, location: str, degree: int = 1, endpoint: str | None = None) -> float:
+    """Chunks or unsharded files, without the head start that a server gets from fetching while it imports."""
     if endpoint:
         os.environ["AWS_ENDPOINT_URL"] = endpoint
-    client()
-    loader = ShardsLoader if sharded else FilesLoader
+    model = open_model(Settings(folder=source, model_id=location))
+    loader = ShardsLoader if model.manifest else FilesLoader
     with tempfile.TemporaryDirectory() as work:
         env = WorkerEnv(work=Path(work), server=os.getpid())
-        files = [WeightsFile(WEIGHTS, None, read_header(open_storage(str(source)), WEIGHTS).tensors)]
-        env.weights_file.write_text(WeightsLocation(location=location, files=files).model_dump_json())
         os.environ[WORKER_ENV_VARIABLE] = env.model_dump_json()
-        return _timed(source, lambda model, c: loader(c.load_config).load_weights(model, c.model_config))
+        with publish_weights(model, source, env, None, degree):
+            return _timed(source, lambda m, c: loader(c.load_config).load_weights(m, c.model_config), degree)
 
 
 def default(source: Path) -> float:
@@ -108,6 +135,7 @@ def bare_sockets(shards: Path, connections: int) -> float:
                 if b" 200 " not in status or replies.readinto(memory) != len(memory):
                     raise RuntimeError(f"S3 answered {status!r}")
 
+    _back_free_memory(sum(len(memory) for _, memory in jobs))
     started = time.perf_counter()
     with ThreadPoolExecutor(connections) as pool:
         list(pool.map(fetch, [jobs[start::connections] for start in range(connections)]))

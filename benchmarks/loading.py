@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -34,8 +36,11 @@ def run(report: Report) -> None:
     source = made("large", partial(make_model, dtype=torch.bfloat16, **_SHAPE))
     shards, size = sharded(source, "bfloat16"), (source / loaders.WEIGHTS).stat().st_size
     report.say(f"The checkpoint has {size / 2**30:.2f} GiB.")
-    with seaweed() as s3, throttled(delay=0.05, rate=90e6) as slow, throttled(delay=0, rate=1e15) as fast:
+    with seaweed() as s3, throttled(delay=0.05, rate=90e6) as slow:
         plain, chunks = upload(source, f"s3://{BUCKET}/plain"), upload(shards, f"s3://{BUCKET}/sharded")
+        halves = upload(
+            made("large-bfloat16-halves", partial(_shard_in_two, source)), f"s3://{BUCKET}/halves"
+        )
         os.sync()
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["benchmarks.loaders", "vllm.model_executor.models.llama"])
@@ -46,12 +51,15 @@ def run(report: Report) -> None:
                 return size / 1e9 / process.submit(way).result()
 
         ways = {
-            "lorahost": partial(loaders.ours, source, chunks),
-            "lorahost, throttled": partial(loaders.ours, source, chunks, endpoint=slow),
-            "lorahost, same proxy, unthrottled": partial(loaders.ours, source, chunks, endpoint=fast),
-            "lorahost, unsharded": partial(loaders.ours, source, plain, sharded=False),
-            "Bare sockets, 4": partial(loaders.bare_sockets, shards, 4),
+            # Those that are compared most closely are neighbours, as the machine's speed drifts.
             "Bare sockets, 16": partial(loaders.bare_sockets, shards, 16),
+            "Bare sockets, 4": partial(loaders.bare_sockets, shards, 4),
+            "lorahost": partial(loaders.ours, source, chunks),
+            "lorahost, unsharded": partial(loaders.ours, source, plain),
+            "lorahost, two ranks": partial(loaders.ours, source, halves, 2),
+            "lorahost, two ranks, unsharded": partial(loaders.ours, source, plain, 2),
+            "lorahost, throttled": partial(loaders.ours, source, chunks, endpoint=slow),
+            "lorahost, throttled, unsharded": partial(loaders.ours, source, plain, endpoint=slow),
             "Run:ai streamer, 4": partial(loaders.runai, source, 4),
             "Run:ai streamer, 16": partial(loaders.runai, source, 16),
             "Download, then load": partial(loaders.download_then_load, source),
@@ -66,12 +74,19 @@ def run(report: Report) -> None:
 
         pairs = [
             *(("lorahost", best(peer)) for peer in ("Run:ai", "Download", "Bare")),
+            ("lorahost, unsharded", "lorahost"),
+            ("lorahost, two ranks, unsharded", "lorahost, two ranks"),
             ("lorahost, throttled", "lorahost"),
-            ("lorahost, throttled", "lorahost, same proxy, unthrottled"),
+            ("lorahost, throttled, unsharded", "lorahost, throttled"),
             ("lorahost, from disk", "vLLM's loader, from disk"),
         ]
         report.table(["This", "over this", "Ratio"], [(a, b, ratio(rates[a], rates[b])) for a, b in pairs])
         _report_memory(report, shards, chunks, size)
+
+
+def _shard_in_two(source: Path, to: Path) -> None:
+    command = ["shard", source, to, "--tensor-parallel-degree=2", "--dtype=bfloat16"]
+    subprocess.run([sys.executable, "-m", "lorahost", *command], check=True, capture_output=True)
 
 
 def _report_memory(report: Report, shards: Path, chunks: str, size: int) -> None:

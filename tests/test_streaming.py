@@ -5,7 +5,6 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,7 +150,7 @@ def test_the_ranks_of_all_engines_share_one_ring_that_fits_in_memory(
     monkeypatch.setattr(weights_location, "shared_memory_budget", lambda: budget)
     model = open_model(Settings(folder=tmp_path, model_id=upload(tiny("llama"), prefix)))
     env = WorkerEnv(work=tmp_path, server=0, engines=3)
-    with weights_location.publish_weights(SimpleNamespace(model=model, staged=tmp_path), env, None, 2):
+    with weights_location.publish_weights(model, tmp_path, env, None, 2):
         weights = WeightsLocation.model_validate_json(env.weights_file.read_bytes())
     assert weights.ring_blocks == blocks
     assert [env.claim_rank(weights.ranks) for _ in range(7)] == [*range(6), None]

@@ -1,7 +1,5 @@
 """Where chunks land: straight in parameter memory, or on a GPU through a pool of pinned buffers."""
 
-import ctypes
-import mmap
 import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,10 +7,9 @@ from typing import Protocol
 
 import torch
 
+from lorahost.checkpoint.huge_pages import prefer_huge_pages_for_model
 from lorahost.checkpoint.manifest import Chunk
 from lorahost.checkpoint.safetensors_io import bytes_of
-
-_HUGE_PAGE = 2 * 2**20
 
 
 class InPlace:
@@ -20,8 +17,7 @@ class InPlace:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._memory = {name: bytes_of(tensor) for name, tensor in tensors.items()}
-        for tensor in tensors.values():
-            prefer_huge_pages(tensor)
+        prefer_huge_pages_for_model(tensors.values())
 
     @contextmanager
     def receive(self, chunk: Chunk) -> Iterator[Sequence[memoryview]]:
@@ -87,11 +83,3 @@ class ThroughPinnedPool:
             _, wait = self._pool.get()
             if wait:
                 wait()
-
-
-def prefer_huge_pages(tensor: torch.Tensor) -> None:
-    """Asks for huge pages, as faulting memory in 4 KiB at a time costs more than reading what fills it."""
-    if tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        length = tensor.data_ptr() + tensor.nbytes - start
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)

@@ -10,9 +10,9 @@ import os
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 
 from lorahost.checkpoint.chunks import CONNECTIONS
+from lorahost.checkpoint.huge_pages import free_pages, make_huge, map_aligned
 from lorahost.checkpoint.stream_plan import Part, StreamPlan
 from lorahost.storage import Storage
 
@@ -36,9 +36,8 @@ class RingBuffer:
         self._descriptor, self._storage, self._plan = descriptor, storage, plan
         self._rank, self._ranks = rank, ranks
         flags = plan.ring_bytes + _CURSOR_BYTES * ranks
-        os.ftruncate(descriptor, flags + 1 + plan.blocks)
-        self._mapping = mmap.mmap(descriptor, 0)
-        self._memory = memoryview(self._mapping)
+        os.ftruncate(descriptor, size := flags + 1 + plan.blocks)
+        self._memory = map_aligned(descriptor, size)
         self._cursors = self._memory[plan.ring_bytes : flags].cast("q")
         self._abandoned, self._arrived = self._memory[flags : flags + 1], self._memory[flags + 1 :]
         self.release_before(first)
@@ -79,13 +78,14 @@ class RingBuffer:
         self._pool.shutdown()
         self.release_before(_LEFT)
         if min(self._cursors) == _LEFT:
-            # Some sandboxes lack this call.
-            with suppress(OSError):
-                self._mapping.madvise(mmap.MADV_REMOVE, 0, self._plan.ring_bytes)
+            free_pages(self._memory[: self._plan.ring_bytes])
         os.close(self._descriptor)
 
     def _fetch_blocks(self) -> None:
         while (block := self._next_block()) is not None:
+            # Unless an earlier lap has used this part of the ring.
+            if not any(self._arrived[block % self._plan.ring_blocks : block : self._plan.ring_blocks]):
+                make_huge(self._view(Part(block * self._plan.block_bytes, self._plan.block_bytes)))
             for read in self._plan.reads[block]:
                 targets = [self._view(part) for part in read.parts]
                 self._storage.read_scattered(read.file.name, targets, read.offset, read.file.version)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy
 import torch
 
-from lorahost.checkpoint.destinations import prefer_huge_pages
+from lorahost.checkpoint.huge_pages import prefer_huge_pages
 from lorahost.checkpoint.ring_buffer import PeerLost, RingBuffer
 from lorahost.checkpoint.safetensors_io import bytes_of
 from lorahost.checkpoint.stream_plan import PlacedTensor, StreamPlan

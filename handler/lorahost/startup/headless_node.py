@@ -67,7 +67,7 @@ def run_headless_node(settings: Settings) -> None:
             vllm_config = serving_config(settings, model, config.staged, env, start.slots)
             require_alike(start.derived, derived_values(vllm_config), topology.node)
             ranks = vllm_config.parallel_config.local_world_size
-            running.enter_context(publish_weights(config, env, prefetched, ranks))
+            running.enter_context(publish_weights(model, config.staged, env, prefetched, ranks))
             phases.begin("engine")
             link.watch()
             workers = HeadlessWorkers(vllm_config, env)

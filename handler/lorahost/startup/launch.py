@@ -105,7 +105,7 @@ def launch(
                 start = Start(slots=slots, derived=derived_values(vllm_config))
                 link.gather(describe_node(settings, model), start, deadline)
             ranks = vllm_config.parallel_config.local_world_size
-            running.enter_context(publish_weights(config, env, prefetched, ranks))
+            running.enter_context(publish_weights(model, config.staged, env, prefetched, ranks))
             phases.begin("engine")
             engine = VllmEngine(vllm_config, env, settings, link, model.task, pooler)
             running.callback(engine.close)

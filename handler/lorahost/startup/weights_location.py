@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
+from lorahost.checkpoint.model_files import ModelFiles
 from lorahost.checkpoint.prefetch import create_shared_memory
 from lorahost.checkpoint.stream_plan import BLOCK_BYTES, BLOCKS_FOR_A_RANK
 from lorahost.engine.worker_env import WeightsLocation, WorkerEnv
-from lorahost.preparer.process import PreparerConfig
 from lorahost.startup.prefetch_process import shared_memory_budget
 
 _FEWEST_BLOCKS = 2
@@ -15,10 +16,10 @@ _FEWEST_BLOCKS = 2
 
 @contextmanager
 def publish_weights(
-    config: PreparerConfig, env: WorkerEnv, prefetched: str | None, ranks_of_engine: int
+    model: ModelFiles, staged: Path, env: WorkerEnv, prefetched: str | None, ranks_of_engine: int
 ) -> Iterator[None]:
     """The workers must load within the block. `ranks_of_engine` counts one engine's on this machine."""
-    model, ranks = config.model, ranks_of_engine * env.engines
+    ranks = ranks_of_engine * env.engines
     with ExitStack() as held:
         if model.chunks:
             weights = WeightsLocation(location=model.chunks.location, prefetched=prefetched)
@@ -28,12 +29,12 @@ def publish_weights(
             affordable = max(_FEWEST_BLOCKS, shared_memory_budget() // BLOCK_BYTES)
             weights = WeightsLocation(
                 location=model.streamed_from.location,
-                files=model.files_to_stream(config.staged),
+                files=model.files_to_stream(staged),
                 ring_blocks=min(BLOCKS_FOR_A_RANK * ranks, affordable),
                 ring=ring,
                 ranks=ranks,
             )
         else:
-            weights = WeightsLocation(location=os.fspath(config.staged))
+            weights = WeightsLocation(location=os.fspath(staged))
         env.weights_file.write_text(weights.model_dump_json())
         yield

@@ -16,7 +16,8 @@ from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 from vllm.platforms import current_platform
 
 from lorahost.checkpoint.chunks import CONNECTIONS, read_chunks
-from lorahost.checkpoint.destinations import Cuda, InPlace, ThroughPinnedPool, prefer_huge_pages
+from lorahost.checkpoint.destinations import Cuda, InPlace, ThroughPinnedPool
+from lorahost.checkpoint.huge_pages import prefer_huge_pages_for_model
 from lorahost.checkpoint.manifest import (
     MANIFEST,
     MAX_MANIFEST_BYTES,
@@ -107,14 +108,11 @@ class FilesLoader(DefaultModelLoader):
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         if model_config.runner_type == "pooling":
             use_as_backbone(model)
-        with _timed_loading() as weights:
-            self._stream = _open_stream(weights) if weights.files else None
-            with closing(self._stream) if self._stream else nullcontext():
-                for parameter in model.parameters():
-                    if parameter.is_cpu:
-                        prefer_huge_pages(parameter)
-                with _detect_missing_weights(model):
-                    super().load_weights(model, model_config)
+        with _timed_loading() as weights, _streaming(weights) if weights.files else nullcontext() as stream:
+            self._stream = stream
+            prefer_huge_pages_for_model(model.parameters())
+            with _detect_missing_weights(model):
+                super().load_weights(model, model_config)
 
     @patch_table.ALL_WEIGHTS.overrides
     def get_all_weights(
@@ -126,15 +124,21 @@ class FilesLoader(DefaultModelLoader):
         yield from weights
 
 
-def _open_stream(weights: WeightsLocation) -> TensorStream:
+@contextmanager
+def _streaming(weights: WeightsLocation) -> Iterator[TensorStream]:
     """Through the ring that this machine's ranks share. A second load in one process gets its own."""
     env, shared = current_worker_env(), None
     rank = env.claim_rank(weights.ranks) if env and weights.ring else None
     if weights.ring and rank is not None and (descriptor := open_shared_memory(weights.ring)) is not None:
         shared = SharedRing(descriptor, rank, weights.ranks)
-    return TensorStream(
-        open_storage(weights.location), StreamPlan(weights.files, weights.ring_blocks), shared
-    )
+    plan, threads = StreamPlan(weights.files, weights.ring_blocks), torch.get_num_threads()
+    # Between two copies torch's threads spin, on the cores that fetching needs.
+    torch.set_num_threads(max(1, threads // 4))
+    try:
+        with closing(TensorStream(open_storage(weights.location), plan, shared)) as stream:
+            yield stream
+    finally:
+        torch.set_num_threads(threads)
 
 
 @contextmanager

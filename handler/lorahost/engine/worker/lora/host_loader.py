@@ -21,7 +21,7 @@ import xxhash
 from lorahost.adapter_features import Feature
 from lorahost.adapters.checksums import Checksums
 from lorahost.adapters.prepared import Summary, open_prepared
-from lorahost.checkpoint.destinations import prefer_huge_pages
+from lorahost.checkpoint.huge_pages import prefer_huge_pages
 from lorahost.checkpoint.safetensors_io import DTYPES, MAX_HEADER_BYTES, TensorSpan, runs_of
 from lorahost.engine.interface import DamagedFile
 from lorahost.engine.worker.lora.adapted_model import AdaptedModel
