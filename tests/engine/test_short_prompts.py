@@ -42,20 +42,21 @@ CHANGES = {
 }
 
 
-@pytest.fixture(scope="module")
-def config(tiny):
-    from vllm.config import ModelConfig
+# What a renderer reads. A real one would have the model's class inspected in a new process.
+CONFIG = SimpleNamespace(
+    model_config=SimpleNamespace(
+        renderer_num_workers=1, supports_multimodal_inputs=False, hf_config=None, enable_prompt_embeds=False
+    ),
+    parallel_config=SimpleNamespace(_api_process_rank=0),
+)
 
-    parallel = SimpleNamespace(_api_process_rank=0)
-    return SimpleNamespace(model_config=ModelConfig(str(tiny("llama"))), parallel_config=parallel)
 
-
-def renderer_of(config, change="plain", *, is_patched):
+def renderer_of(change="plain", *, is_patched):
     tokenizer = make_tokenizer()
     first = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", EOS)])
     tokenizer.backend_tokenizer.post_processor = first
     CHANGES[change](tokenizer)
-    renderer = HfRenderer(config, get_cached_tokenizer(tokenizer))
+    renderer = HfRenderer(CONFIG, get_cached_tokenizer(tokenizer))
     if is_patched:
         tokenize_short_prompts_in_loop(renderer)
     return renderer
@@ -71,8 +72,9 @@ async def rendered(renderer, prompts, rules):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_tokens_and_refusals_are_vllms(change, config):
-    renderers = [renderer_of(config, change, is_patched=is_patched) for is_patched in (True, False)]
+def test_tokens_and_refusals_are_vllms(change):
+    renderers = [renderer_of(change, is_patched=is_patched) for is_patched in (True, False)]
+    assert ("_tokenize_prompt" in vars(renderers[0])) == (change != "has its own class")
     cases = [(text, rules) for text in (TEXT, TEXT + "a" * SHORT_PROMPT) for rules in RULES]
     ours, vllms = (
         [asyncio.run(rendered(one, [{"prompt": text}], rules)) for text, rules in cases] for one in renderers
@@ -84,8 +86,8 @@ def test_tokens_and_refusals_are_vllms(change, config):
     ("texts", "in_loop"),
     [(["a" * SHORT_PROMPT], True), (["a" * (SHORT_PROMPT + 1)], False), (["a", "b"], False)],
 )
-def test_only_a_lone_short_prompt_is_tokenised_in_the_loop(texts, in_loop, config, monkeypatch):
-    renderer, threads = renderer_of(config, is_patched=True), set()
+def test_only_a_lone_short_prompt_is_tokenised_in_the_loop(texts, in_loop, monkeypatch):
+    renderer, threads = renderer_of(is_patched=True), set()
     build = renderer._build_tokens_prompt
 
     def noting(*arguments, **named):
