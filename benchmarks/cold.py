@@ -31,6 +31,8 @@ _RELEASE = "bdd167e"
 _RANKS = {"10 MB": 8, "150 MB": 128}
 _PROMPT_TOKENS = 16
 _WARM_CALLS = 3
+# Before every call, so that a warm one finds an idle engine's threads asleep, as the cold one does.
+_PAUSE_SECONDS = 0.1
 _SETTLING_TOKENS = 8
 _seeds = itertools.count()
 
@@ -125,11 +127,17 @@ async def _cold_then_warm(server: Server, name: str, folder: Path, is_busy: bool
             await _until_more(tokens, len(tokens))
             return 1000 * max(later - earlier for earlier, later in itertools.pairwise(tokens[since - 1 :]))
 
+        # Opens the connection that the calls below use.
+        await stream(session, server, BASE, _PROMPT_TOKENS, 1, [])
+        await asyncio.sleep(_PAUSE_SECONDS)
         since, started = len(tokens), time.perf_counter()
         await asyncio.to_thread(server.register, name, folder)
         cold = await first_token(started)
         cold_gap, since = await longest_gap(since), len(tokens)
-        warm = [await first_token(time.perf_counter()) for _ in range(_WARM_CALLS)]
+        warm = []
+        for _ in range(_WARM_CALLS):
+            await asyncio.sleep(_PAUSE_SECONDS)
+            warm.append(await first_token(time.perf_counter()))
         return Trial(cold, statistics.median(warm), cold_gap, await longest_gap(since))
 
 

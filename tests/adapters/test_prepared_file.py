@@ -19,10 +19,9 @@ from tests.support.zoo_peft import CONFIG, WEIGHTS
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@pytest.mark.parametrize("is_cut_short", [False, True])
-def test_the_bytes_are_those_of_the_safetensors_library(is_cut_short, tmp_path, monkeypatch):
+def test_the_bytes_are_those_of_the_safetensors_library(tmp_path):
     generator, types = torch.Generator().manual_seed(0), (*FLOATS, torch.int64, torch.int32, torch.uint8)
-    # More of them than one call can write, under names that sort and are escaped in every way.
+    # The names sort and are escaped in every way.
     names = [f'{"aZé.:😀"[number % 6]}{number}\n"\x01\x7f' for number in range(1500)]
     tensors = {
         name: (100 * torch.rand(number % 5, 3, generator=generator)).to(types[number % 7 % 6]).T
@@ -30,8 +29,6 @@ def test_the_bytes_are_those_of_the_safetensors_library(is_cut_short, tmp_path, 
     } | {"large": torch.rand(2**20 + 1, generator=generator)}
     metadata = {"lorahost": '{"é":"\\"}'}
     expected = save({key: tensor.contiguous() for key, tensor in tensors.items()}, metadata)
-    if is_cut_short:
-        monkeypatch.setattr(os, "writev", lambda file, pieces: os.write(file, b"".join(pieces)[:1001]))
     hasher = prepared_file.write_hashed(tmp_path / "file", tensors, metadata)
     assert (tmp_path / "file").read_bytes() == expected
     assert hasher.digest == hashlib.sha256(expected).hexdigest()

@@ -38,6 +38,7 @@ def run(use, *engines, nodes=1):
             engine_core=SimpleNamespace(core_engines=engines, _call_utility_async=call),
             vllm_config=SimpleNamespace(parallel_config=SimpleNamespace(nnodes=nodes)),
             output_handler=asyncio.get_running_loop().create_future(),
+            output_processor=SimpleNamespace(has_unfinished_requests=lambda: False),
             errored=False,
         )
         return await asyncio.wait_for(use(Workers(llm), llm), 60)
@@ -62,6 +63,22 @@ def test_a_load_fails_if_a_later_engine_fails_later():
     ready, reading, full = map(messages.ReadProgress, ("ready", "reading", "out of memory"))
     with pytest.raises(NoRoom):
         run(lambda workers, _: workers.read(adapter()), replying(ready), replying(reading, reading, full))
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_only_an_idle_engine_waits_and_for_one_adapter_at_a_time(is_busy):
+    waits = []
+
+    async def read_three(workers, llm):
+        llm.output_processor.has_unfinished_requests = lambda: is_busy
+        await asyncio.gather(*(workers.read(adapter()) for _ in range(3)))
+
+    async def engine(message, _payload):
+        waits.append(message.wait_seconds > 0)
+        return messages.ReadProgress("ready")
+
+    run(read_three, engine)
+    assert waits == [not is_busy, False, False]
 
 
 def test_a_slot_on_any_engine_counts():

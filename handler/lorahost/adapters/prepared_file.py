@@ -5,9 +5,9 @@ whole, so the file would have to be read again for its digest.
 """
 
 import json
-import os
+from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,8 +20,12 @@ if TYPE_CHECKING:
 # The library's order of tensors is this order of types, and then that of the names.
 _ORDER = ("I64", "F32", "I32", "BF16", "F16", "U8")
 _NAMES = {f"torch.{DTYPES[name][0]}": name for name in _ORDER}
-_BATCH_BYTES = 4 * 2**20
-_MOST_PIECES = os.sysconf("SC_IOV_MAX")
+# Small writes take small pages. Large pages are the first that a virtual machine gives back to its host,
+# and so are often slow to get.
+_BUFFER_BYTES = 2**18
+# The writing thread is given batches of this size, and may fall this many behind the hash.
+_BATCH_BYTES = 2**20
+_MOST_WAITING = 8
 
 
 def write_hashed(path: Path, tensors: dict[str, "Tensor"], metadata: Mapping[str, str]) -> FileHasher:
@@ -37,12 +41,16 @@ def write_hashed(path: Path, tensors: dict[str, "Tensor"], metadata: Mapping[str
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     hasher = FileHasher(header)
-    with path.open("wb", buffering=0) as file, ThreadPoolExecutor(1, "write") as writer:
-        _write_all(file.fileno(), [memoryview(header)])
+    with path.open("wb", buffering=_BUFFER_BYTES) as file, ThreadPoolExecutor(1, "write") as writer:
+        file.write(header)
+        writes: deque[Future[None]] = deque()
         for batch in _batches(tensors, keys):
-            writing = writer.submit(_write_all, file.fileno(), batch)
+            writes.append(writer.submit(file.writelines, batch))
             hasher.update(batch)
-            writing.result()
+            if len(writes) > _MOST_WAITING:
+                writes.popleft().result()
+        for write in writes:
+            write.result()
     return hasher
 
 
@@ -51,16 +59,7 @@ def _batches(tensors: dict[str, "Tensor"], keys: list[str]) -> Iterator[list[mem
     size = 0
     for key in keys:
         batch.append(bytes_of(tensors.pop(key).contiguous()))
-        if (size := size + len(batch[-1])) >= _BATCH_BYTES or len(batch) == _MOST_PIECES:
+        if (size := size + len(batch[-1])) >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-def _write_all(descriptor: int, pieces: list[memoryview]) -> None:
-    written = os.writev(descriptor, pieces)
-    # After a short write, the next one either goes on or gives the reason.
-    for piece in pieces:
-        rest, written = piece[written:], max(0, written - len(piece))
-        while rest:
-            rest = rest[os.write(descriptor, rest) :]

@@ -16,7 +16,7 @@ Reply = TypeVar("Reply")
 
 
 class Message(Generic[Reply]):
-    """A request to a worker, which answers between two steps and never waits."""
+    """A request to a worker, which answers between two steps. It never waits, unless it is told to."""
 
     def dump(self) -> tuple[str, bytes]:
         return type(self).__name__, _codec(type(self)).dump_json(self)
@@ -97,6 +97,8 @@ class ReadAdapter(Message[ReadProgress]):
     lora_id: int
     path: str
     checksums: Checksums
+    # How long the worker may wait for the end before it replies. The engine takes no step meanwhile.
+    wait_seconds: float = 0
 
 
 @dataclass(frozen=True)

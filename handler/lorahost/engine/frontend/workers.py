@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -18,9 +19,10 @@ from lorahost.errors import ChildFailed, NoRoom
 # A busy engine takes one piece between two steps, and waits while it crosses the network to each worker.
 # So smaller pieces make a load slower, and larger ones make a stream's gaps longer.
 PIECE_BYTES = 8 * 2**20
-# The pause between two polls is this share of the time waited so far, and so is what polling adds to a load.
-_POLL_SHARE, _LONGEST_POLL_SECONDS = 0.05, 0.1
-_SHORTEST_POLL_SECONDS = 0.002
+# A pause between two polls is this share of the time so far, so that polling adds no more to a load.
+_POLL_SHARE, _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 0.002, 0.1
+# An idle engine waits for the adapter instead, and a request that comes meanwhile waits this long at most.
+_IDLE_WAIT_SECONDS = 0.01
 
 
 class Workers:
@@ -31,6 +33,8 @@ class Workers:
         self._has_other_nodes = llm.vllm_config.parallel_config.nnodes > 1
         # One piece is on its way at a time, however many adapters are loading.
         self._sending = asyncio.Lock()
+        # The engine waits for one adapter at a time, or the waits would add up.
+        self._waiting = asyncio.Lock()
 
     async def ask(
         self, message: messages.Message[messages.Reply], payload: bytes = b""
@@ -61,9 +65,10 @@ class Workers:
             await self._send(adapter)
         prepared, started = adapter.prepared, time.monotonic()
         message = messages.ReadAdapter(adapter.lora_id, str(prepared.path), prepared.checksums)
-        while "reading" in (states := {one.state: one for one in await self.ask(message)}):
-            pause = max(_SHORTEST_POLL_SECONDS, _POLL_SHARE * (time.monotonic() - started))
-            await asyncio.sleep(min(pause, _LONGEST_POLL_SECONDS))
+        while "reading" in (states := {one.state: one for one in await self._progress(message)}):
+            if not self._may_wait():
+                pause = max(_SHORTEST_POLL_SECONDS, _POLL_SHARE * (time.monotonic() - started))
+                await asyncio.sleep(min(pause, _LONGEST_POLL_SECONDS))
         if "failed" in states:
             raise ChildFailed(states["failed"].traceback)
         if "damaged" in states:
@@ -76,6 +81,15 @@ class Workers:
         counts = await self.ask(messages.CountAdapters())
         in_slots = frozenset[int]().union(*(one.in_slots for one in counts))
         return AdapterCounts(len(in_slots), min(one.host for one in counts), in_slots)
+
+    def _may_wait(self) -> bool:
+        return not (self._waiting.locked() or self._llm.output_processor.has_unfinished_requests())
+
+    async def _progress(self, message: messages.ReadAdapter) -> list[messages.ReadProgress]:
+        if not self._may_wait():
+            return await self.ask(message)
+        async with self._waiting:
+            return await self.ask(replace(message, wait_seconds=_IDLE_WAIT_SECONDS))
 
     async def _send(self, adapter: HostAdapterHandle) -> None:
         prepared = adapter.prepared

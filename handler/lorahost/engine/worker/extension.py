@@ -2,6 +2,7 @@
 
 import errno
 import traceback
+from concurrent import futures
 from typing import cast
 
 from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
@@ -32,8 +33,9 @@ def _answer(message: object, payload: bytes, manager: SlotManager) -> bytes:
         case messages.ReceivePiece():
             manager.receive(message, payload)
             return message.dump_reply(None)
-        case messages.ReadAdapter(lora_id, path, checksums):
+        case messages.ReadAdapter(lora_id, path, checksums, wait_seconds):
             reading = manager.read(lora_id, path, checksums)
+            futures.wait([reading], wait_seconds)
             return message.dump_reply(
                 _finished(reading.exception()) if reading.done() else messages.ReadProgress("reading")
             )

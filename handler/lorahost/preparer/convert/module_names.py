@@ -3,10 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from lorahost.checkpoint.layout import FUSED, Layout, ModuleSpec
 from lorahost.errors import AdapterRefused, safe_repr
+
+# How many names a child of the preparer keeps the parsed forms of, from one adapter to the next.
+REMEMBERED_NAMES = 4096
 
 # Added by the training process, and so absent from the names that a config is matched against.
 _TRAINING_WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
@@ -59,7 +63,7 @@ class ModuleResolver:
         )
 
     def _bare(self, path: str) -> str:
-        bare = ".".join(segment for segment in path.split(".") if segment not in self._wrappers)
+        bare = _without(path, self._wrappers)
         # PEFT may wrap a whole SentenceTransformer, whose first module is the backbone.
         return bare if self.layout.head else bare.removeprefix("0.")
 
@@ -90,8 +94,12 @@ class ModuleResolver:
 
 def as_trained(path: str) -> str:
     """A module's name in the model that was trained, from its path in an adapter's file."""
-    unwrapped = ".".join(segment for segment in path.split(".") if segment not in _TRAINING_WRAPPERS)
-    return unwrapped.removeprefix("base_model.model.")
+    return _without(path, _TRAINING_WRAPPERS).removeprefix("base_model.model.")
+
+
+@lru_cache(REMEMBERED_NAMES)
+def _without(path: str, segments: frozenset[str]) -> str:
+    return ".".join(segment for segment in path.split(".") if segment not in segments)
 
 
 def members(layout: Layout, fused: str) -> dict[str, int] | None:

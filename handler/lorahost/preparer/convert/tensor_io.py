@@ -15,7 +15,7 @@ from torch import Tensor
 from lorahost.adapters.prepared import peak_of
 from lorahost.adapters.sources.file_names import is_indexed_file
 from lorahost.adapters.text_files import read_json
-from lorahost.checkpoint.safetensors_io import read_header, runs_of
+from lorahost.checkpoint.safetensors_io import TensorRun, bytes_of, read_header, runs_of
 from lorahost.errors import AdapterRefused, StorageError, StorageUnavailable, safe_repr
 from lorahost.storage.folder import FolderStorage
 
@@ -25,6 +25,8 @@ MAX_KEY_LENGTH = 512
 _HUGE_PAGE = 2 * 2**20
 # Tensors are read, checked and freed in runs of this size, which the processor's cache holds.
 _RUN_BYTES = 4 * _HUGE_PAGE
+# A file up to this size is read into the heap, which has most of those pages from the last adapter.
+_LARGEST_ON_HEAP = 32 * 2**20
 _WIDE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 # torch's restricted unpickler lets whatever a damaged file trips over pass through.
 _DAMAGED_PICKLE = (
@@ -36,7 +38,7 @@ _DAMAGED_PICKLE = (
 def read_weights(path: Path, max_size: int) -> dict[str, Tensor]:
     """Reads a weights file into tensors of their own. Each is finite, and float16, bfloat16 or float32."""
     read = {".bin": _read_pickle, ".json": _read_indexed}.get(path.suffix, _read_safetensors)
-    tensors = {key: checked(key, tensor) for key, tensor in read(path, max_size)}
+    tensors = dict(read(path, max_size))
     if not tensors:
         raise AdapterRefused(
             f"{path.name} holds no tensors. Save the adapter again with save_pretrained, without "
@@ -45,7 +47,7 @@ def read_weights(path: Path, max_size: int) -> dict[str, Tensor]:
     return dict(sorted(tensors.items()))
 
 
-def checked(key: str, tensor: Tensor) -> Tensor:
+def checked(key: str, tensor: Tensor, *, is_known_finite: bool = False) -> Tensor:
     if len(key) > MAX_KEY_LENGTH:
         raise AdapterRefused(f"The name {safe_repr(key)} is over {MAX_KEY_LENGTH} characters. Save it again.")
     if not tensor.is_floating_point() or tensor.dtype == torch.float4_e2m1fn_x2:
@@ -54,7 +56,7 @@ def checked(key: str, tensor: Tensor) -> Tensor:
         )
     if tensor.dtype not in _WIDE_TYPES:
         tensor = tensor.float()
-    if not math.isfinite(peak_of(tensor)):
+    if not (is_known_finite or math.isfinite(peak_of(tensor))):
         raise AdapterRefused(
             f"{safe_repr(key)} holds NaN or infinity. Training diverged or overflowed: use an earlier "
             "checkpoint."
@@ -68,11 +70,16 @@ def _read_safetensors(path: Path, max_size: int) -> Iterator[tuple[str, Tensor]]
         spans = read_header(storage, path.name).tensors
         _check_count(len(spans), path)
         # A file that is read where it lies may have grown since it was listed.
-        _check_size(sum(span.size for span in spans.values()), path, max_size)
+        _check_size(size := sum(span.size for span in spans.values()), path, max_size)
         for run in runs_of(spans, _RUN_BYTES):
-            data = _allocate(run.size)
+            is_large = size > _LARGEST_ON_HEAP and run.size >= _HUGE_PAGE
+            data = (
+                _in_huge_pages(run.size) if is_large else bytes_of(torch.empty(run.size, dtype=torch.uint8))
+            )
             storage.read_into(path.name, data, run.offset)
-            yield from run.views(data).items()
+            is_finite = _is_all_finite(run, data)
+            for key, tensor in run.views(data).items():
+                yield key, checked(key, tensor, is_known_finite=is_finite)
     except StorageUnavailable:
         raise
     except StorageError as error:
@@ -82,10 +89,16 @@ def _read_safetensors(path: Path, max_size: int) -> Iterator[tuple[str, Tensor]]
         raise AdapterRefused(f"{path.name} describes a tensor that cannot exist. Save it again.") from None
 
 
-def _allocate(size: int) -> memoryview:
-    """Memory in huge pages, as faulting in small ones costs more than reading what fills them."""
-    if size < _HUGE_PAGE:
-        return memoryview(bytearray(size))
+def _is_all_finite(run: TensorRun, data: memoryview) -> bool:
+    """Whether one pass over a whole run proves it finite. That spares small tensors a call each."""
+    dtype, *others = {getattr(torch, span.dtype) for span in run.tensors.values()}
+    if others or dtype not in _WIDE_TYPES or not run.size:
+        return False
+    return math.isfinite(peak_of(torch.frombuffer(data, dtype=dtype)))
+
+
+def _in_huge_pages(size: int) -> memoryview:
+    """Memory of its own, as faulting in small pages costs more than reading what fills them."""
     try:
         data = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
     except OSError:
@@ -146,7 +159,7 @@ def _read_pickle(path: Path, max_size: int) -> Iterator[tuple[str, Tensor]]:
     for key in sorted(loaded):
         tensor = loaded.pop(key).detach()
         # A copy, because a pickle's tensors may share elements. `checked` converts or refuses the others.
-        yield key, tensor.clone() if tensor.dtype in _WIDE_TYPES else tensor
+        yield key, checked(key, tensor.clone() if tensor.dtype in _WIDE_TYPES else tensor)
 
 
 def _is_dense(value: object) -> bool:

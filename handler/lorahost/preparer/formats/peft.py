@@ -48,7 +48,8 @@ def read_peft(config: PeftConfig, tensors: dict[str, Tensor], resolver: ModuleRe
 
 
 def _is_parameter(group: TensorGroup, targets: Targets) -> bool:
-    return targets.selects_parameter([f"{name}.weight" for name in group.names])
+    has_any = bool(targets.config.target_parameters)
+    return has_any and targets.selects_parameter([f"{name}.weight" for name in group.names])
 
 
 def _read_lora(group: TensorGroup, layer: ParsedLayer, targets: Targets) -> None:

@@ -28,7 +28,7 @@ def spellings(ref: ModuleRef, path: str) -> list[str]:
 
 
 def ends_with(name: str, endings: Sequence[str]) -> bool:
-    return any(name == ending or name.endswith(f".{ending}") for ending in endings)
+    return bool(endings) and any(name == ending or name.endswith(f".{ending}") for ending in endings)
 
 
 class Targets:
