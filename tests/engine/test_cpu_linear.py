@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from vllm.model_executor.layers.quantization.utils.quant_utils import pack_quantized_values_into_int32
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.scalar_type import scalar_types
 
 from lorahost.engine.worker.cpu import kernels, linear, quantised
@@ -147,3 +148,17 @@ def test_the_install_built_the_kernels_and_they_find_what_torch_finds():
     if expected == "AVX512" and torch.cpu._is_avx512_bf16_supported():
         expected = "AVX512_BF16"
     assert kernels.instruction_set().name == expected
+
+
+@pytest.mark.skipif(not linear.suits_kernel(torch.float32), reason="no kernel is built")
+@pytest.mark.parametrize(("kind", "at_first"), [(VocabParallelEmbedding, 0), (ParallelLMHead, 1)])
+def test_an_embedding_is_packed_only_if_it_is_multiplied_by(kind, at_first):
+    layer, x = kind.__new__(kind), torch.randn(2, 8)
+    nn.Module.__init__(layer)
+    layer.weight = nn.Parameter(torch.randn(5, 8), requires_grad=False)
+    with patch.object(PackedWeight, "of_floats", wraps=PackedWeight.of_floats) as pack:
+        linear._choose_kernel(layer, remove_weight=False)
+        assert pack.call_count == at_first
+        for _ in range(2):
+            torch.testing.assert_close(layer.cpu_linear(x, layer.weight, None), x @ layer.weight.T)
+        assert pack.call_count == 1

@@ -140,5 +140,9 @@ class GraphRunner:
             self.graph = Graph(recorder, inputs, output)
             log.info("Steps of up to %d tokens are replayed from a graph.", MOST_TOKENS)
         except CannotReplay as reason:
-            log.info("This model's steps run in Python, not from a graph, as %s.", reason)
+            log_no_graph(str(reason))
         return output
+
+
+def log_no_graph(reason: str) -> None:
+    log.info("This model's steps run in Python, not from a graph, as %s.", reason)

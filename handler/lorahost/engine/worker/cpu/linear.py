@@ -5,11 +5,13 @@ many times slower than float32's. Widening one block of the weight at a time get
 """
 
 import platform
+from functools import cache, partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from lorahost.engine import patch_table
 from lorahost.engine.worker.cpu import kernels
@@ -44,7 +46,12 @@ def choose_linear_kernels() -> None:
 def _choose_kernel(layer: nn.Module, remove_weight: bool) -> None:
     weight = cast(Tensor, layer.weight)
     is_matrix = weight.ndim == 2 and weight.is_cpu and weight.numel() > 0
-    if is_matrix and suits_kernel(weight.dtype):
+    is_embedding = isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
+    if is_matrix and suits_kernel(weight.dtype) and is_embedding:
+        # Few models multiply by their embedding, so its packed copy is made only if one does.
+        packed = cache(partial(PackedWeight.of_floats, weight.detach()))
+        layer.cpu_linear = lambda x, _weight, bias: packed().linear(x, bias)  # type: ignore[assignment]
+    elif is_matrix and suits_kernel(weight.dtype):
         layer.cpu_linear = PackedWeight.of_floats(weight.detach())  # type: ignore[assignment]
         if remove_weight:
             layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)

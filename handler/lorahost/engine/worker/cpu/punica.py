@@ -97,6 +97,7 @@ class LoRAPool:
         )
 
     def put(self, slot: int, packed: PackedMatrices | None) -> None:
+        assert not packed or max(packed.ranks) <= self._for_kernel.max_rank, "the server refuses larger ranks"
         self.ranks[slot] = packed.ranks if packed else None
         self._rank_table[slot] = packed.ranks if packed else 0
         if packed:

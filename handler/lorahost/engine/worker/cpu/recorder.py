@@ -43,7 +43,7 @@ def memory_of(tensor: Tensor) -> int:
 
 
 class Recorder(TorchDispatchMode):
-    """Sees every launch and every operation of torch's in a forward pass, and changes none."""
+    """Sees the launches and torch's operators in a forward pass, but not what Python decides between them."""
 
     def __init__(self, inputs: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -29,8 +29,11 @@ def rms_norm(norm: RMSNorm, x: Tensor, residual: Tensor | None = None) -> Tensor
     shape = x.shape
     y = torch.empty(shape, dtype=x.dtype)
     total = None if residual is None else torch.empty(shape, dtype=x.dtype)
+    tensors = [y, x, total, residual]
+    if len(shape) == 3 and shape[0] == 1:
+        # Models that vLLM takes from transformers pass a batch of one, and threads share out only rows.
+        tensors, shape = [None if one is None else one[0] for one in tensors], x[0].shape
     heads = shape[1] if len(shape) == 3 else 1
-    tensors = (y, x, total, residual)
     kernels.launch(kernels.RmsNorm, shape[0], tensors, weight, heads, shape[-1], norm.variance_epsilon)
     return y if total is None else (y, total)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import SupportsPP
@@ -20,7 +21,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from lorahost.engine import patch_table
 from lorahost.engine.worker.cpu import kernels
 from lorahost.engine.worker.cpu.compiled_model import load_compiled_models
-from lorahost.engine.worker.cpu.graph import GraphRunner
+from lorahost.engine.worker.cpu.graph import GraphRunner, log_no_graph
 from lorahost.engine.worker.cpu.image_attention import attend_within_images
 from lorahost.engine.worker.cpu.linear import choose_linear_kernels
 from lorahost.engine.worker.cpu.quantised import choose_4_bit_kernel
@@ -75,10 +76,22 @@ class CpuWorker(CPUWorker):
             make_buffers = cast(SupportsPP, runner.model).make_empty_intermediate_tensors
             buffers = make_buffers(runner.max_num_tokens, cast(torch.dtype, runner.dtype), runner.device)
             patch_table.CPU_PIPELINE_BUFFERS.apply_to(runner, buffers)
-        if self.model_config.enforce_eager and kernels.instruction_set() and not self.use_v2_model_runner:
-            patch_table.CPU_MODEL_FORWARD.apply_to(runner, GraphRunner(runner.model, self._is_plain_step))
+        if self.model_config.enforce_eager and kernels.instruction_set():
+            self._use_graph()
         _keep_freed_memory()
         return super().compile_or_warm_up_model()
+
+    def _use_graph(self) -> None:
+        """Only for a pass that has no state or branches in Python, as a recording cannot see those."""
+        runner = self.model_runner
+        if self.use_v2_model_runner or get_pp_group().world_size > 1:
+            log_no_graph("it runs in a pipeline, or on vLLM's model runner V2")
+        elif runner.supports_mm_inputs:
+            log_no_graph("it takes images")
+        elif not any(isinstance(one, TorchCompileWithNoGuardsWrapper) for one in runner.model.modules()):
+            log_no_graph("vLLM does not mark it as one that can be traced")
+        else:
+            patch_table.CPU_MODEL_FORWARD.apply_to(runner, GraphRunner(runner.model, self._is_plain_step))
 
     def _is_plain_step(self) -> bool:
         return not (self.lora_config and cast(Any, self.model_runner).lora_manager.context.in_use)

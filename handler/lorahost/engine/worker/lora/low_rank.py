@@ -1,6 +1,6 @@
-"""Where a linear layer keeps its slots' low-rank pairs, on a GPU and in an image encoder.
+"""Where a linear layer keeps its slots' low-rank pairs, and how its calls reach them.
 
-The language model on a CPU has `cpu.punica.LoRAPool`.
+The stores for a GPU and for an image encoder are here. The language model on a CPU has `cpu.punica.LoRAPool`.
 """
 
 from collections.abc import Sequence

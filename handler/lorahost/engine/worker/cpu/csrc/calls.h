@@ -17,8 +17,8 @@ typedef struct {
 #define GROUP 64
 
 // A weight [outputs, inputs], padded with zeros to whole groups. A panel lists, input by input, the values
-// of its outputs. Where values are narrow, a 32-bit word holds one output's values for consecutive inputs: two
-// of BFLOAT16, or eight of INT4, the first in the lowest bits.
+// of its outputs. For two types, a 32-bit word holds one output's values for consecutive inputs: two of BFLOAT16,
+// or eight of INT4, the first in the lowest bits.
 typedef struct {
     const char *panels;
     // For INT4, [panels, inputs / scaled_inputs, 2, PANEL] in the call's type: a scale and a zero point.

@@ -1,5 +1,5 @@
-// The CPU's kernels, compiled once for each instruction set. kernels.py is their only caller, and checks all
-// that it passes. Sums are float32 in every type, and no row's values meet another's.
+// The CPU's kernels, compiled once for each instruction set. They check nothing: the Python that describes a
+// call has checked its types and shapes. Sums are float32, and no row's values meet another's.
 
 #include <immintrin.h>
 #include <omp.h>
