@@ -74,7 +74,7 @@ def _own_clients() -> _Clients:
             # A bucket with Object Lock needs a checksum. Unlike boto3's own, all S3 servers take this one.
             for operation in ("PutObject", "UploadPart"):
                 made.meta.events.register(f"before-call.s3.{operation}", _add_checksum)
-            _clients[os.getpid()] = _Clients(made, DirectReader(made, session.get_credentials(), limits))
+            _clients[os.getpid()] = _Clients(made, DirectReader(session, made, limits))
         return _clients[os.getpid()]
 
 

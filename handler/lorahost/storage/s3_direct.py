@@ -18,10 +18,10 @@ from http.client import HTTPException, HTTPMessage, parse_headers
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urlsplit
 
+import boto3
 import botocore.session
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSPreparedRequest, AWSRequest
-from botocore.credentials import Credentials
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 from urllib3.util import wait_for_read
@@ -84,8 +84,8 @@ class _Route(NamedTuple):
 class DirectReader:
     """Reads ranges from the buckets that one boto3 client has reached, with that client's credentials."""
 
-    def __init__(self, client: "S3Client", credentials: Credentials | None, limits: Limits) -> None:
-        self._credentials, self._limits = credentials, limits
+    def __init__(self, session: boto3.Session, client: "S3Client", limits: Limits) -> None:
+        self._session, self._limits = session, limits
         # By scheme. What must pass through a proxy is left to boto3.
         self._proxies = get_environ_proxies(client.meta.endpoint_url)
         self._routes: dict[str, _Route] = {}
@@ -104,13 +104,15 @@ class DirectReader:
     def get(self, bucket: str, key: str, wanted: str, version: str | None) -> RangeReply | None:
         """`wanted` is a Range header. None if boto3 must be asked, as it then is until it succeeds again."""
         route = self._routes.get(bucket)
-        if route is None or self._credentials is None or not (version or "").isprintable():
+        # Only once boto3 has found credentials, as each search for none takes seconds.
+        credentials = self._session.get_credentials() if route else None
+        if route is None or credentials is None or not (version or "").isprintable():
             return None
         headers = {"Host": urlsplit(route.url).netloc, "Range": wanted, "User-Agent": route.user_agent}
         request = AWSRequest(
             "GET", route.url + quote(key), headers | ({"If-Match": version} if version else {})
         )
-        S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", route.region).add_auth(request)
+        S3SigV4Auth(credentials.get_frozen_credentials(), "s3", route.region).add_auth(request)
         reply = self._send(request)
         if reply is None:
             self._routes.pop(bucket, None)
