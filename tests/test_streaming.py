@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,12 +101,11 @@ def test_every_rank_gets_every_tensor_and_each_byte_is_fetched_once(
         assert status.st_size <= (ring_blocks + 1) * BLOCK and status.st_blocks * 512 <= BLOCK
 
 
-def test_a_loader_that_keeps_every_tensor_does_not_run_out_of_descriptors(tmp_path):
+def test_a_loader_that_keeps_every_tensor_does_not_run_out_of_mappings(tmp_path):
     with closing(Checkpoint(tmp_path, [[(200, torch.uint8)] * 500], ranks=1)) as checkpoint:
-        before = len(os.listdir("/proc/self/fd"))
         with checkpoint.stream(0) as stream:
             kept = dict(stream)
-        assert len(os.listdir("/proc/self/fd")) < before + 100
+        assert 0 < Path("/proc/self/maps").read_text().count(f" {os.fstat(checkpoint.memory).st_ino} ") < 100
         checkpoint.assert_whole(kept)
 
 

@@ -38,18 +38,23 @@ def prefer_huge_pages_for_model(tensors: Iterable[torch.Tensor]) -> None:
             _libc.madvise(start, _HUGE_PAGE, _MADV_COLLAPSE)
 
 
-def map_aligned(descriptor: int, size: int) -> memoryview:
-    """A shared mapping of a file that starts on a huge page. It ends with the last view of it."""
-    reserved = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE))
-    lead = -_address(reserved) % _HUGE_PAGE
-    start, access = _address(reserved) + lead, mmap.PROT_READ | mmap.PROT_WRITE
-    if _libc.mmap(start, size, access, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != start:
+def map_aligned(descriptor: int, offset: int, size: int, sharing: int) -> memoryview:
+    """Maps bytes of a file so that its huge pages stay whole. The mapping ends with the last view of it.
+
+    `sharing` is MAP_SHARED or MAP_PRIVATE. Unlike Python's own mapping of a file, it holds no descriptor.
+    """
+    lead = offset % _HUGE_PAGE
+    length = lead + size + -(lead + size) % _HUGE_PAGE
+    reserved = memoryview(mmap.mmap(-1, length + _HUGE_PAGE, mmap.MAP_PRIVATE))
+    gap = -_address(reserved) % _HUGE_PAGE
+    start, access = _address(reserved) + gap, mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc.mmap(start, length, access, sharing | _MAP_FIXED, descriptor, offset - lead) != start:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return reserved[lead : lead + size]
+    return reserved[gap + lead : gap + lead + size]
 
 
 def make_huge(memory: memoryview) -> None:
-    """For a part of `map_aligned` whose content may be lost. By default, shared memory has small pages."""
+    """For a part of a shared mapping whose content may be lost. By default it has small pages."""
     # The kernel collapses only what has a page already.
     numpy.asarray(memory)[::_HUGE_PAGE] = 0
     _libc.madvise(_address(memory), len(memory), _MADV_COLLAPSE)

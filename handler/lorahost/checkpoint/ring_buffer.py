@@ -37,7 +37,7 @@ class RingBuffer:
         self._rank, self._ranks = rank, ranks
         flags = plan.ring_bytes + _CURSOR_BYTES * ranks
         os.ftruncate(descriptor, size := flags + 1 + plan.blocks)
-        self._memory = map_aligned(descriptor, size)
+        self._memory = map_aligned(descriptor, 0, size, mmap.MAP_SHARED)
         self._cursors = self._memory[plan.ring_bytes : flags].cast("q")
         self._abandoned, self._arrived = self._memory[flags : flags + 1], self._memory[flags + 1 :]
         self.release_before(first)
@@ -64,11 +64,9 @@ class RingBuffer:
             time.sleep(_POLL_SECONDS)
         return self._view(part)
 
-    def map_privately(self, position: int, size: int) -> tuple[mmap.mmap, int]:
-        """A copy-on-write mapping of those bytes, and where they begin in it."""
-        start = position % self._plan.ring_bytes
-        lead = start % mmap.PAGESIZE
-        return mmap.mmap(self._descriptor, lead + size, access=mmap.ACCESS_COPY, offset=start - lead), lead
+    def map_privately(self, position: int, size: int) -> memoryview:
+        """A copy-on-write mapping of those bytes."""
+        return map_aligned(self._descriptor, position % self._plan.ring_bytes, size, mmap.MAP_PRIVATE)
 
     def close(self) -> None:
         """Releases every block. The last rank to leave frees the memory, which other processes keep open."""

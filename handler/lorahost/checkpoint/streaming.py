@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # A smaller tensor is quicker to copy than to map.
 SMALLEST_MAPPED_BYTES = 2**18
-# Each mapping holds a file descriptor, and some loaders keep every tensor.
+# A process may have only so many mappings, and some loaders keep every tensor.
 _MOST_MAPPINGS = 64
 
 
@@ -41,7 +41,7 @@ class _Lent(NamedTuple):
     """A mapping that may still show the ring, and the first block in it."""
 
     block: int
-    mapping: weakref.ref[mmap.mmap]
+    mapping: weakref.ref[memoryview]
 
 
 class TensorStream:
@@ -50,7 +50,7 @@ class TensorStream:
     def __init__(self, storage: Storage, plan: StreamPlan, shared: SharedRing | None = None) -> None:
         self._storage, self._plan = storage, plan
         self._lent: deque[_Lent] = deque()
-        self._mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._mappings: weakref.WeakSet[object] = weakref.WeakSet()
         self._ring = (
             RingBuffer(shared.descriptor, storage, plan, shared.rank, shared.ranks)
             if shared
@@ -93,10 +93,10 @@ class TensorStream:
         self._advance(first, first + len(parts) - 1)
         for part in parts:
             self._ring.wait_for(part)
-        mapping, lead = self._ring.map_privately(placed.position, placed.span.size)
+        mapping = self._ring.map_privately(placed.position, placed.span.size)
         self._lent.append(_Lent(first, weakref.ref(mapping)))
-        self._mappings.add(mapping)
-        flat = torch.frombuffer(mapping, dtype=getattr(torch, placed.span.dtype), offset=lead)
+        self._mappings.add(mapping.obj)
+        flat = torch.frombuffer(mapping, dtype=getattr(torch, placed.span.dtype))
         return flat.view(placed.span.shape)
 
     def _copied(self, placed: PlacedTensor) -> torch.Tensor:
@@ -123,4 +123,6 @@ class TensorStream:
         """Gives each tensor that begins in an earlier block its own pages, by writing to all of them."""
         while self._lent and self._lent[0].block < before:
             if (mapping := self._lent.popleft().mapping()) is not None:
-                numpy.frombuffer(mapping, numpy.uint8)[:: mmap.PAGESIZE] |= 0
+                values = numpy.asarray(mapping)
+                values[:: mmap.PAGESIZE] |= 0
+                values[-1:] |= 0

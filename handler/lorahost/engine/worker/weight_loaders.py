@@ -131,11 +131,14 @@ def _streaming(weights: WeightsLocation) -> Iterator[TensorStream]:
     rank = env.claim_rank(weights.ranks) if env and weights.ring else None
     if weights.ring and rank is not None and (descriptor := open_shared_memory(weights.ring)) is not None:
         shared = SharedRing(descriptor, rank, weights.ranks)
+    storage = open_storage(weights.location)
+    # The first answer shows how the bucket is reached, and the fetching threads are quicker for knowing it.
+    storage.read_into(weights.files[0].name, memoryview(bytearray(1)))
     plan, threads = StreamPlan(weights.files, weights.ring_blocks), torch.get_num_threads()
     # Between two copies torch's threads spin, on the cores that fetching needs.
     torch.set_num_threads(max(1, threads // 4))
     try:
-        with closing(TensorStream(open_storage(weights.location), plan, shared)) as stream:
+        with closing(TensorStream(storage, plan, shared)) as stream:
             yield stream
     finally:
         torch.set_num_threads(threads)
