@@ -82,14 +82,12 @@ def run(report: Report) -> None:
     report.keep({", ".join(case): trials for case, trials in cases.items()})
     added, gaps = [], []
     for (size, load), trials in cases.items():
-        ours, *peers = columns = [[trial.added for trial in own] for own in trials.values()]
-        added.append((size, load, *(spread(own, 0) for own in columns), *(ratio(ours, own) for own in peers)))
+        ours, released, _ = columns = [[trial.added for trial in own] for own in trials.values()]
+        added.append((size, load, *(spread(own, 0) for own in columns), ratio(ours, released)))
         for name, own in trials.items() if load != "Idle" else ():
             warm, cold = [trial.warm_gap for trial in own], [trial.cold_gap for trial in own]
             gaps.append((size, name, spread(warm, 0), spread(cold, 0)))
-    report.table(
-        ["Adapter", "Beside", "Added by lorahost, ms", *list(kinds)[1:], "Over 0.1.0", "Over stock"], added
-    )
+    report.table(["Adapter", "Beside", "Added by lorahost, ms", *list(kinds)[1:], "Over 0.1.0"], added)
     report.table(["Adapter", "Server", "The stream's longest gap: warm calls, ms", "The cold call, ms"], gaps)
 
 

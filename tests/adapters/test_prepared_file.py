@@ -73,7 +73,9 @@ def test_scaling_is_done_in_float32_and_once_even_for_shared_tensors(scaling, dt
         assert torch.equal(stored[name].float(), tensors[first].float() * scaling)
 
 
-def test_tensors_are_read_across_runs_and_from_odd_offsets(tmp_path):
+@pytest.mark.parametrize("largest_on_heap", [0, 2**30])
+def test_tensors_are_read_across_runs_and_from_odd_offsets(largest_on_heap, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_io, "_LARGEST_ON_HEAP", largest_on_heap)
     tensors = {
         "odd": torch.ones(3).to(torch.float8_e4m3fn),
         "after": torch.rand(5),
@@ -92,6 +94,11 @@ def test_tensors_are_read_across_runs_and_from_odd_offsets(tmp_path):
     assert not any(tensor.data_ptr() % 4 for tensor in read.values())
     with pytest.raises(AdapterRefused, match="max_adapter_size"):
         tensor_io.read_weights(tmp_path / WEIGHTS, len(data) - 1)
+    with (tmp_path / WEIGHTS).open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(torch.tensor([torch.inf]).numpy().tobytes())
+    with pytest.raises(AdapterRefused, match="'large2' holds NaN or infinity"):
+        tensor_io.read_weights(tmp_path / WEIGHTS, len(data))
 
 
 @pytest.mark.parametrize("change", ["rewritten", "cut", "removed"])

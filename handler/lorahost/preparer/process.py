@@ -36,7 +36,8 @@ from lorahost.processes.lifetime import die_with_parent
 from lorahost.settings import Settings
 from lorahost.storage.locations import normalise
 
-_NICENESS = 10
+# Beside an engine that has every core, a child gets a fifth of one.
+_NICENESS = 6
 # A child whose memory has grown by more than this ends after its job.
 _MOST_KEPT_BYTES = 64 * 2**20
 _USED_BY_EVERY_CHILD = (

@@ -6,7 +6,9 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,6 +29,8 @@ _HUGE_PAGE = 2 * 2**20
 _RUN_BYTES = 4 * _HUGE_PAGE
 # A file up to this size is read into the heap, which has most of those pages from the last adapter.
 _LARGEST_ON_HEAP = 32 * 2**20
+# The threads that read a larger one. Their time goes to page faults and copying, which need no GIL.
+_READERS = 2
 _WIDE_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 # torch's restricted unpickler lets whatever a damaged file trips over pass through.
 _DAMAGED_PICKLE = (
@@ -71,15 +75,11 @@ def _read_safetensors(path: Path, max_size: int) -> Iterator[tuple[str, Tensor]]
         _check_count(len(spans), path)
         # A file that is read where it lies may have grown since it was listed.
         _check_size(size := sum(span.size for span in spans.values()), path, max_size)
-        for run in runs_of(spans, _RUN_BYTES):
-            is_large = size > _LARGEST_ON_HEAP and run.size >= _HUGE_PAGE
-            data = (
-                _in_huge_pages(run.size) if is_large else bytes_of(torch.empty(run.size, dtype=torch.uint8))
-            )
-            storage.read_into(path.name, data, run.offset)
-            is_finite = _is_all_finite(run, data)
-            for key, tensor in run.views(data).items():
-                yield key, checked(key, tensor, is_known_finite=is_finite)
+        is_large, runs = size > _LARGEST_ON_HEAP, list(runs_of(spans, _RUN_BYTES))
+        read = partial(_read_run, storage, path.name, is_large=is_large)
+        with ThreadPoolExecutor(_READERS, "read") as pool:
+            for tensors in pool.map(read, runs) if is_large else map(read, runs):
+                yield from tensors.items()
     except StorageUnavailable:
         raise
     except StorageError as error:
@@ -87,6 +87,16 @@ def _read_safetensors(path: Path, max_size: int) -> Iterator[tuple[str, Tensor]]
     except RuntimeError:
         # An empty tensor may claim any extents, even ones whose product overflows.
         raise AdapterRefused(f"{path.name} describes a tensor that cannot exist. Save it again.") from None
+
+
+def _read_run(storage: FolderStorage, name: str, run: TensorRun, *, is_large: bool) -> dict[str, Tensor]:
+    if is_large and run.size >= _HUGE_PAGE:
+        data = _in_huge_pages(run.size)
+    else:
+        data = bytes_of(torch.empty(run.size, dtype=torch.uint8))
+    storage.read_into(name, data, run.offset)
+    is_finite = _is_all_finite(run, data)
+    return {key: checked(key, tensor, is_known_finite=is_finite) for key, tensor in run.views(data).items()}
 
 
 def _is_all_finite(run: TensorRun, data: memoryview) -> bool:

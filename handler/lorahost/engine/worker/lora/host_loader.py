@@ -28,7 +28,8 @@ from lorahost.engine.worker.lora.adapted_model import AdaptedModel
 from lorahost.engine.worker.lora.context import AnyAdaptedLayer, ModuleTensors
 from lorahost.errors import StorageError
 
-_NICENESS = 10
+# No lower, as the engine waits whenever this thread is pre-empted while it holds the GIL.
+_NICENESS = 5
 # Small enough to stay in the processor's cache from being read to being packed.
 _RUN_BYTES = 2**21
 
