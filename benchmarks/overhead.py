@@ -9,7 +9,7 @@ import json
 import random
 import string
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -26,11 +26,15 @@ from benchmarks.traffic import AT_ONCE, patient_session, send
 from lorahost.tenants.keys import key_hash
 
 KEY, ADAPTER = "benchmark-key", "a"
+# Of each stream in a round.
+TURNS = 4
 _prompts = random.Random(0)
+# A server's name and a path.
+Key = tuple[str, str]
 
 
 class Load(NamedTuple):
-    """What one round sends to one server."""
+    """What one turn sends to one server."""
 
     requests: int
     tokens: int
@@ -39,10 +43,10 @@ class Load(NamedTuple):
 
 
 LOADS = {
-    "a streamed token": Load(AT_ONCE, 400),
-    "a request of one token": Load(480, 1),
+    "a streamed token": Load(AT_ONCE, 160),
+    "a request of one token": Load(128, 1),
     # Too long for lorahost to tokenise in its event loop.
-    "the same, with a prompt of 1,100 characters": Load(320, 1, ("Answer in a word. " * 61)[:1092]),
+    "the same, with a prompt of 1,100 characters": Load(64, 1, ("Answer in a word. " * 61)[:1092]),
 }
 
 
@@ -84,17 +88,16 @@ def run(report: Report) -> None:
     rows = []
     with servers() as (ours, stock):
         for title, load in LOADS.items():
-            trials = {}
+            streams = {}
             for own, peer in PAIRS.values():
-                trials[f"lorahost {own.path}"] = partial(measure, ours, own, load)
-                trials[f"stock {peer.path}"] = partial(measure, stock, peer, load)
-            for warm_up in trials.values():
+                streams["lorahost", own.path] = partial(measure, ours, own, load)
+                streams["stock", peer.path] = partial(measure, stock, peer, load)
+            for warm_up in streams.values():
                 warm_up()
-            costs = report.in_turns(trials, 5)
+            (rounds,) = report.in_turns({title: partial(_round, streams)}, 5).values()
             for name, (own, peer) in PAIRS.items():
-                rows.append(
-                    (title, name, *_cells(costs[f"lorahost {own.path}"], costs[f"stock {peer.path}"]))
-                )
+                sides = ("lorahost", own.path), ("stock", peer.path)
+                rows.append((title, name, *_cells(*([one[side] for one in rounds] for side in sides))))
     heading = ["CPU ms for", "Stream", "lorahost", "Stock vLLM", "lorahost / stock", "Tokens an event"]
     report.table(heading, rows)
 
@@ -112,6 +115,15 @@ def servers() -> Iterator[tuple[Server, Server]]:
             Stock(tiny(), adapters, **options) as stock,
         ):
             yield ours, stock
+
+
+def _round(streams: Mapping[Key, Callable[[], Cost]]) -> dict[Key, Cost]:
+    """The streams take several short turns, as a shared machine's speed changes from second to second."""
+    costs: dict[Key, list[Cost]] = {key: [] for key in streams}
+    for turn in range(TURNS):
+        for key in reversed(list(streams)) if turn % 2 else streams:
+            costs[key].append(streams[key]())
+    return {key: Cost(*map(mean, zip(*own, strict=True))) for key, own in costs.items()}
 
 
 def _cells(own: Sequence[Cost], peer: Sequence[Cost]) -> list[str]:
