@@ -1,6 +1,7 @@
 """`interface.Engine` on vLLM: starts the engine, and sends messages to its workers."""
 
 import asyncio
+import gc
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -47,6 +48,9 @@ from lorahost.tasks import Task
 
 # vLLM numbers the dummy adapters of its warm-up from 1.
 _FIRST_LORA_ID = 1_000_000
+# With Python's own, the objects of a few calls in progress set off a collection that finds nothing. The
+# oldest generation's turn still comes as often.
+_GC_THRESHOLDS = (5000, 2, 4)
 _UNCALLED = "vLLM does not call that layer, and at most reads its weight"
 _UNCALLED_FOR_IMAGES = "start-up did not see vLLM call that layer for an image"
 _NOT_LOADED = "vLLM does not load that layer"
@@ -118,6 +122,7 @@ class VllmEngine:
         patch_table.EOS_TOKEN.apply_to(self._llm.renderer, cache(self._llm.renderer.get_eos_token_id))
         # As vLLM does in its own processes. It would read a variable again for every token.
         enable_envs_cache()
+        gc.set_threshold(*_GC_THRESHOLDS)
         self._collector = FrontendCollector()
         self._link.send(Ready())
 

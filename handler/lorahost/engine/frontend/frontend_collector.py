@@ -16,9 +16,6 @@ _PAUSE_SECONDS = 0.5
 _MOST_PAUSES = 64
 # A collection holds up the event loop, which then gets this many times as long before the next.
 _REST_FACTOR = 20
-# With Python's own, the objects of a few calls in progress set off a collection that finds nothing. The
-# oldest generation's turn still comes as often.
-_THRESHOLDS = (5000, 2, 4)
 
 
 class FrontendCollector:
@@ -27,7 +24,6 @@ class FrontendCollector:
     def __init__(self) -> None:
         """Call it before any adapter is loaded. What exists by then is left out of collections for good."""
         gc.freeze()
-        gc.set_threshold(*_THRESHOLDS)
         self._unloaded: WeakSet[object] = WeakSet()
         self._pauses = 0
         self._task: asyncio.Task[None] | None = None
