@@ -137,18 +137,16 @@ def test_size_limit_names_its_option(publish, fetched):
         fetched(publish(adapter_at("", bytes(5000))), max_size=5000)
 
 
-def test_optimiser_state_is_not_downloaded(tmp_path, prefix, fetched):
+def test_optimiser_state_is_not_downloaded(tmp_path, prefix, fetched, monkeypatch):
     src = as_prefix(adapter_at("") | {"optimizer.pt": bytes(9000)} | adapter_at("old/"), tmp_path, prefix)
-    requested = []
+    requested, download = [], s3.S3Storage.download
 
-    def record(params, **_):
-        requested.append(params["Key"].partition("/")[2])
+    def record(storage, entry, target):
+        requested.append(entry.name)
+        download(storage, entry, target)
 
-    s3.client().meta.events.register("provide-client-params.s3.GetObject", record)
-    try:
-        fetched(src, max_size=1000)
-    finally:
-        s3.client().meta.events.unregister("provide-client-params.s3.GetObject", record)
+    monkeypatch.setattr(s3.S3Storage, "download", record)
+    fetched(src, max_size=1000)
     assert requested == [CONFIG, WEIGHTS]
 
 
