@@ -8,7 +8,7 @@ from dataclasses import replace
 from lorahost.adapters.limits import AdapterLimits
 from lorahost.adapters.prepared import CODE_FILE
 from lorahost.adapters.reservation import describe_slots
-from lorahost.errors import EngineError, SettingsError
+from lorahost.errors import EngineError, LorahostError, SettingsError
 from lorahost.preparer.process import PreparerConfig
 from lorahost.service.adapter_service import AdapterService, StartupAdapter
 from lorahost.service.admission.admission import Admission
@@ -33,6 +33,10 @@ async def open_service(launched: LaunchedEngine) -> Service:
         await asyncio.wait([opening], timeout=0.25)
         if failure and opening.cancel():
             raise EngineError(f"The engine stopped while starting: {failure}")
+    # vLLM closes its sockets when the engine dies, and a call on its way then fails with their error.
+    error, failure = opening.exception(), launched.engine.failure
+    if error and failure and not isinstance(error, LorahostError):
+        raise EngineError(f"The engine stopped while starting: {failure}")
     return opening.result()
 
 
