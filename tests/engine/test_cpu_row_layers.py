@@ -1,5 +1,6 @@
 """The kernels for norms, the SiLU gate and rotary embeddings, against vLLM's own layers in torch."""
 
+import os
 from unittest.mock import patch
 
 import pytest
@@ -22,7 +23,10 @@ tokens = st.sampled_from([1, 2, 5, 40])
 
 @pytest.fixture(scope="module", autouse=True)
 def vllm_config():
-    with set_current_vllm_config(VllmConfig(compilation_config={"mode": 0, "custom_ops": ["all"]})):
+    # Making one sets variables, which the servers of later tests would inherit.
+    with patch.dict(os.environ):
+        config = VllmConfig(compilation_config={"mode": 0, "custom_ops": ["all"]})
+    with set_current_vllm_config(config):
         yield
 
 

@@ -128,12 +128,13 @@ def take_lorahosts_gpu_branches():
 
     from lorahost.engine import devices
     from lorahost.engine.patch import Patch
-    from lorahost.engine.worker.cpu import worker
+    from lorahost.engine.worker.cpu import kernels, worker
 
     devices.has_gpu = lambda: True
     CpuPlatform.get_device_total_memory = staticmethod(lambda: GPU_MEBIBYTES * 2**20)
     CpuPlatform.device_count = staticmethod(lambda: 1)
-    worker.widen_where_slow = worker.avoid_wrong_rotary_kernel = lambda: None
+    kernels._library = lambda: None
+    worker.choose_linear_kernels = worker.use_row_kernels = worker.choose_rotary_kernel = lambda: None
     apply_to = Patch.apply_to
     Patch.apply_to = lambda patch, *rest: patch.target == os.getenv(WITHOUT_PATCH) or apply_to(patch, *rest)
 

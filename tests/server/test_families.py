@@ -204,9 +204,11 @@ def test_check_compares_the_base_and_each_enabled_kind_with_peft(tenants):
 
 
 def test_check_fails_where_a_kernel_ignores_adapters(tenants):
-    ignores = (
-        "from lorahost.engine.worker.cpu.punica import CpuPunica as P; P.add_lora_linear = lambda _, y, *a: y"
-    )
+    ignores = """
+from lorahost.engine.worker.cpu.punica import CpuPunica as P
+P.linear = lambda _, weight, pool, x, bias=None: weight.linear(x, bias)
+P.add_lora_linear = lambda _, y, *a: y
+"""
     variables = {"OPTION_DTYPE": "bfloat16"}
     command = lorahost("check", tenants.base, "--against-peft", variables=variables, before=ignores, status=1)
     assert command.last_line == "WRONG: random lora beyond 0.6, the tolerance for bfloat16."
