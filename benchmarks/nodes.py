@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.material import lora, small
-from benchmarks.moto_bucket import start_moto
 from benchmarks.report import Report, spread
 from tests.support.machines import ServerOn, machines
+from tests.support.moto_server import start_moto
 from tests.support.server import upload
 
 _RANK, _QUIET_SECONDS = 512, 1

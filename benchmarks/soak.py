@@ -19,7 +19,6 @@ import requests
 from safetensors.torch import load_file
 
 from benchmarks.material import tiny
-from benchmarks.moto_bucket import start_moto
 from benchmarks.report import Report, progress
 from benchmarks.servers import BASE, Lorahost
 from benchmarks.usage_check import ClientCounts
@@ -29,6 +28,7 @@ from lorahost.checkpoint.layout import read_layout
 from lorahost.preparer.convert.base_checkpoint import BaseCheckpoint
 from lorahost.preparer.prepare import prepare_adapter
 from tests.support.models import largest_difference, load_model, token_logprobs
+from tests.support.moto_server import start_moto
 from tests.support.server import VERSION, upload
 from tests.support.stand_ins import FaultyS3
 from tests.support.zoo import BROKEN, load_peft, make_lora

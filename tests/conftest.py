@@ -1,4 +1,3 @@
-import logging
 import os
 import uuid
 
@@ -16,12 +15,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def aws_endpoint():
     """moto's server on loopback. Every AWS client of the tests, and of servers they start, goes to it."""
-    from moto.server import ThreadedMotoServer
+    from tests.support.moto_server import start_moto
 
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server = start_moto()
     yield os.environ["AWS_ENDPOINT_URL"]
     server.stop()
 
