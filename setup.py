@@ -13,7 +13,8 @@ setup(
             "lorahost.engine.worker.cpu._kernels",
             [f"{SOURCES}/kernels.c"],
             depends=sorted(glob(f"{SOURCES}/*.h")),
-            extra_compile_args=["-O3", "-fopenmp", "-ffp-contract=fast"],
+            # Python's own flags have -fwrapv, which costs the inner loops instructions for each index.
+            extra_compile_args=["-O3", "-fopenmp", "-ffp-contract=fast", "-fno-wrapv"],
             extra_link_args=["-fopenmp"],
             optional=True,
         )

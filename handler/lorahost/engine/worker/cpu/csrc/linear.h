@@ -74,8 +74,8 @@ TARGET INLINE void NAME(multiply_part)(float (*sums)[GROUP], Rows x, int count, 
     int scaled = 0;
 #endif
     EACH_ROW EACH_VECTOR own[t][v] = (Floats){0};
-    int in_line = weight_type == INT4 ? 8 : weight_type == FLOAT32 ? 1 : 2;
-    for (int k = 0; k < group.inputs; k += in_line, line += CACHE_LINE, ahead += group.ahead_step) {
+    int64_t in_line = weight_type == INT4 ? 8 : weight_type == FLOAT32 ? 1 : 2;
+    for (int64_t k = 0; k < group.inputs; k += in_line, line += CACHE_LINE, ahead += group.ahead_step) {
         EACH_VECTOR if (!PLACE_OF(v)) __builtin_prefetch(ahead + PANEL_OF(v) * group.panel_bytes, 0, 2);
 #define WORDS(v) (*(const Words *)(line + PANEL_OF(v) * group.panel_bytes + 4 * PLACE_OF(v)))
 #if HAS_DOT
@@ -98,7 +98,10 @@ TARGET INLINE void NAME(multiply_part)(float (*sums)[GROUP], Rows x, int count, 
                     weights[v] = j ? (Floats)(WORDS(v) & 0xffff0000) : (Floats)(WORDS(v) << 16);
                 else weights[v] = NAME(load)(line + PANEL_OF(v) * group.panel_bytes, j * PANEL + PLACE_OF(v), type);
             }
-            EACH_ROW EACH_VECTOR own[t][v] += ((const float *)row_of(x, t))[k + j] * weights[v];
+            EACH_ROW {
+                Floats value = ((const float *)row_of(x, t))[k + j] - (Floats){0};
+                EACH_VECTOR own[t][v] = NAME(add_product)(own[t][v], value, weights[v]);
+            }
             // Without this the compiler widens the next input's weights early, and runs out of registers.
             __asm__ volatile("" ::: "memory");
         }

@@ -26,6 +26,8 @@ TARGET INLINE void NAME(shrink_tile)(float *hidden, int64_t hidden_step, Rows x,
     for (; k + LANES <= inputs; k += LANES) {
         Floats weights[RANKS];
         UNROLL for (int r = 0; r < RANKS; r++) weights[r] = NAME(load)(own[r], k, type);
+        // A's rows are too short for the processor to foresee. Those of the tile after the next are read here.
+        if (count == 1) __builtin_prefetch(a + (2 * (int64_t)inputs + k) * RANKS * width_of(type));
         UNROLL for (int t = 0; t < count; t++) {
             Floats values = NAME(load)(row_of(x, t), k, type);
             UNROLL for (int r = 0; r < RANKS; r++) sums[t][r] += values * weights[r];

@@ -86,6 +86,17 @@ TARGET INLINE float NAME(sum)(Floats values) {
     return four[0] + four[1];
 }
 
+// sum + left * right. With AVX2 it stays in the register of `sum`: given the choice, the compiler moves a tile's
+// sums between the sixteen registers, and then keeps some in memory.
+TARGET INLINE Floats NAME(add_product)(Floats sum, Floats left, Floats right) {
+#if LANES == 16
+    return sum + left * right;
+#else
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+    return sum;
+#endif
+}
+
 #if HAS_DOT
 // Adds, in each lane, the products of two pairs of bfloat16.
 TARGET INLINE Floats NAME(add_dot)(Floats sums, Words left, Words right) {
