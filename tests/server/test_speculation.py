@@ -1,4 +1,4 @@
-"""n-gram speculation on the CPU's runner. tests/gpu_path has it on a GPU's."""
+"""Speculative decoding on the CPU's runner. tests/gpu_path has it on a GPU's."""
 
 import json
 from collections import Counter
@@ -10,14 +10,15 @@ from tests.gpu_path.checks import beside_an_overflow
 from tests.gpu_path.grammars import beside_a_stopped_matcher
 from tests.gpu_path.trial import ZooTrial
 from tests.server.conftest import assert_close
-from tests.support.models import token_logprobs
-from tests.support.server import Server, together
+from tests.support.models import make_model, token_logprobs
+from tests.support.server import Server, together, upload
 from tests.support.zoo import SOUND, load_peft
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 # Whatever token comes next has come before, so there is always a draft.
 EVERY_TOKEN = list(range(320))
 DRAFTS = "vllm:spec_decode_num_draft_tokens_total"
+ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +93,20 @@ def test_an_overflow_is_reported_for_its_own_request(tenants, tmp_path):
         outcomes = beside_an_overflow(trial, server, EVERY_TOKEN, 250)
         assert server.metric(DRAFTS) > 0
     assert {outcome.verdict for outcome in outcomes.values()} == {"exact"}, outcomes
+
+
+@pytest.mark.parametrize("base", ["in chunks", "streamed from S3"])
+def test_a_draft_model_gets_its_own_weights(base, sharded, tenants, prefix, tmp_path):
+    draft = make_model(tmp_path / "draft", seed=1)
+    config = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 2}
+    source = sharded if base == "in chunks" else upload(tenants.base, prefix)
+    options = {"enable_lora": False, "dtype": "float32", "max_model_len": 512}
+    with Server(model_id=source, speculative_config=json.dumps(config), **options) as server:
+        tokens, _ = server.continuation(None, EVERY_TOKEN, 32)
+        # With the base's weights, every draft would be accepted.
+        assert server.metric(ACCEPTED) < server.metric(DRAFTS) / 2
+    logits = tenants.model(None)(torch.tensor([EVERY_TOKEN + tokens])).logits[0, -33:-1]
+    assert tokens == logits.argmax(-1).tolist()
 
 
 @pytest.mark.parametrize(

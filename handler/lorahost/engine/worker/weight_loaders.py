@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -65,6 +66,9 @@ class ShardsLoader(BaseModelLoader):
         """Nothing is downloaded: chunks go straight to parameter memory."""
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        if _is_separate_draft(model_config):
+            _load_draft(self.load_config, model, model_config)
+            return
         if model_config.runner_type == "pooling":
             use_as_backbone(model)
         with _timed_loading() as weights:
@@ -106,6 +110,9 @@ class FilesLoader(DefaultModelLoader):
         self._stream: TensorStream | None = None
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        if _is_separate_draft(model_config):
+            _load_draft(self.load_config, model, model_config)
+            return
         if model_config.runner_type == "pooling":
             use_as_backbone(model)
         with _timed_loading() as weights, _streaming(weights) if weights.files else nullcontext() as stream:
@@ -122,6 +129,17 @@ class FilesLoader(DefaultModelLoader):
         if model_config.runner_type == "pooling":
             weights = backbone_weights(weights, model_config.hf_config.model_type)
         yield from weights
+
+
+def _is_separate_draft(config: ModelConfig) -> bool:
+    """Whether this is a draft model with a checkpoint of its own. vLLM gives it the base's loader too."""
+    env = current_worker_env()
+    return config.runner_type == "draft" and not (env and Path(config.model).is_relative_to(env.work))
+
+
+def _load_draft(load_config: LoadConfig, model: nn.Module, config: ModelConfig) -> None:
+    plain = replace(load_config, load_format="auto", model_loader_extra_config={})
+    DefaultModelLoader(plain).load_weights(model, config)
 
 
 @contextmanager
