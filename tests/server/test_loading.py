@@ -114,6 +114,15 @@ def test_an_unsharded_model_streams_from_s3_once_for_two_ranks(prefix, s3, tmp_p
     assert 1 <= sent / (tenants.base / "model.safetensors").stat().st_size <= 1.05
 
 
+def test_without_a_tokenizer_logprobs_are_refused_unless_they_name_tokens_by_id(folder):
+    body = {"prompt": [5, 6, 7], "max_tokens": 2, "logprobs": 1}
+    with Server(folder, skip_tokenizer_init=True) as server:
+        for stream in (False, True):
+            reply = server.post("/v1/completions", body | {"stream": stream})
+            assert (reply.status_code, "skip_tokenizer_init" in reply.text) == (400, True), reply.text
+        assert server.post("/v1/completions", body | {"return_tokens_as_token_ids": True}).ok
+
+
 def test_vllms_own_options_reach_it(folder, tenants):
     options = {"hf_overrides": '{"rms_norm_eps": 0.5}', "max_logprobs": 3, "max_model_len": "1k"}
     with Server(folder, **options) as server:

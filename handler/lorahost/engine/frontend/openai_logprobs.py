@@ -11,6 +11,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionLogProbs
 
 from lorahost.engine.encoded_json import EncodedArray
 from lorahost.engine.frontend.packed_logprobs import Scores
+from lorahost.engine.frontend.vllm_errors import validation_errors
 from lorahost.engine.pacing import SLICE_LOGPROBS, Pacer
 from lorahost.text import Json
 
@@ -76,7 +77,9 @@ class DeferredLogprobs:
         done, index = 0, choice["index"]
         for scores, size in _slices(positions):
             offset = {"initial_text_offset": self._text_offsets[index]} if has_text_offsets else {}
-            part = create(token_ids=token_ids[done : done + len(scores)], top_logprobs=scores, **offset)
+            # vLLM refuses here if it has no tokenizer to name the tokens with.
+            with validation_errors():
+                part = create(token_ids=token_ids[done : done + len(scores)], top_logprobs=scores, **offset)
             if isinstance(part, CompletionLogProbs):
                 self._text_offsets[index] += sum(map(len, part.tokens))
             for name, items in part.model_dump().items():
