@@ -176,7 +176,9 @@ class ImageTrial(Trial):
         return trial
 
     def ask(self, server, name):
-        return server.post("/v1/chat/completions", chat_body(data_url(encoded(picture())), model=name))
+        body = chat_body(data_url(encoded(picture())), model=name)
+        # A published model's encoder takes minutes on one thread of a busy machine.
+        return server.post("/v1/chat/completions", body, timeout=600)
 
     def read(self, reply):
         (choice,) = reply["choices"]
