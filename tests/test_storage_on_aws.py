@@ -5,6 +5,8 @@ import errno
 import hashlib
 import json
 import os
+import subprocess
+import sys
 import uuid
 from functools import partial
 
@@ -123,6 +125,25 @@ def test_the_hubs_rate_limit_is_waited_out_at_start_up(tmp_path, monkeypatch):
         with pytest.raises(StorageUnavailable, match="limiting requests"):
             hub.HubRepository("org/model").entries(0)
         assert pauses[2:] == [5, 5, 5]
+
+
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_a_base_has_its_size_on_a_mirror_that_lists_none(tmp_path, lists_sizes):
+    (repository := tmp_path / "repository").mkdir()
+    (repository / "config.json").write_text('{"architectures": ["LlamaForCausalLM"], "model_type": "llama"}')
+    (repository / "model.safetensors").write_bytes(bytes(1234))
+    (repository / "pytorch_model.bin").write_bytes(bytes(99))
+    (tmp_path / "serving.properties").write_text("option.model_id=org/model")
+    code = (
+        "import pathlib, sys; from lorahost.checkpoint.model_files import open_model; "
+        "from lorahost.settings import load_settings; "
+        "print(open_model(load_settings(pathlib.Path(sys.argv[1])).settings).weight_bytes)"
+    )
+    with Hub({"org/model": repository}) as server:
+        server.lists_sizes, server.withheld = lists_sizes, {"pytorch_model.bin"}
+        variables = os.environ | server.variables(tmp_path / "cache")
+        variables |= {"HF_TOKEN": Hub.TOKEN, "HF_HUB_OFFLINE": "0"}
+        assert subprocess.check_output([sys.executable, "-c", code, tmp_path], env=variables) == b"1234\n"
 
 
 def test_a_full_disk_is_not_blamed_on_the_network(monkeypatch):

@@ -91,6 +91,8 @@ class Hub(_Listening):
         self._repositories = repositories
         # The headers of a 429 for each of the next requests.
         self.rate_limits = []
+        # Some mirrors list no sizes, and list files that they do not hold.
+        self.lists_sizes, self.withheld = True, set()
 
     def variables(self, cache):
         return {"HF_ENDPOINT": self.url, "HF_HUB_CACHE": str(cache), "HF_HUB_DISABLE_XET": "1"}
@@ -104,12 +106,17 @@ class Hub(_Listening):
         elif not folder or request.headers["authorization"] != f"Bearer {self.TOKEN}":
             _send(request, 404, b"{}", {"x-error-code": "RepoNotFound"})
         elif path.startswith("/api/"):
-            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
+            files = [
+                {"rfilename": file.name} | ({"size": file.stat().st_size} if self.lists_sizes else {})
+                for file in folder.iterdir()
+            ]
             _send(
                 request,
                 200,
                 json.dumps({"id": f"{owner}/{name}", "sha": self._COMMIT, "siblings": files}).encode(),
             )
+        elif rest[2] in self.withheld:
+            _send(request, 404, b"{}", {"x-error-code": "EntryNotFound"})
         else:
             content = (folder / rest[2]).read_bytes()
             _send(

@@ -10,7 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from time import monotonic, sleep
 
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
 from lorahost.errors import MissingFile, StorageError, StorageUnavailable
@@ -43,7 +51,7 @@ class HubRepository(Source):
     """
 
     def __init__(self, repository: str, revision: str | None = None, *, at_start_up: bool = False) -> None:
-        self._attempts = _ATTEMPTS if at_start_up else 1
+        self._at_start_up = at_start_up
         self.repository = repository
         self.revision = revision
         self.label = f"{repository}@{revision}" if revision else repository
@@ -74,7 +82,7 @@ class HubRepository(Source):
     def _listing(self) -> list[FileEntry]:
         """The repository's files. Each entry's version is the commit, so that all files come from one."""
         deadline = monotonic() + _LONGEST_WAIT_SECONDS
-        for _ in range(self._attempts - 1):
+        for _ in range(_ATTEMPTS - 1 if self._at_start_up else 0):
             try:
                 return self._list()
             except _RateLimited as limited:
@@ -90,6 +98,14 @@ class HubRepository(Source):
                 info = HfApi().model_info(
                     self.repository, revision=self.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
                 )
+                commit = info.sha or "main"
+                return [
+                    FileEntry(
+                        file.rfilename, file.size or self._unlisted_size(file.rfilename, commit), commit
+                    )
+                    for file in info.siblings or ()
+                    if is_safe_name(file.rfilename)
+                ]
         except StorageUnavailable as unreachable:
             try:
                 cached = snapshot_download(self.repository, revision=self.revision, local_files_only=True)
@@ -98,8 +114,20 @@ class HubRepository(Source):
             return [
                 entry._replace(version=Path(cached).name) for entry in FolderStorage(Path(cached)).entries(3)
             ]
-        files = [file for file in info.siblings or () if is_safe_name(file.rfilename)]
-        return [FileEntry(file.rfilename, file.size or 0, info.sha or "main") for file in files]
+
+    def _unlisted_size(self, name: str, commit: str) -> int:
+        """The size of a file for which a mirror lists none, or 0.
+
+        Only a base's weights are worth a request each, as memory is estimated from them. An adapter is
+        measured once it is downloaded.
+        """
+        if not self._at_start_up or "/" in name or not name.endswith((".safetensors", ".bin")):
+            return 0
+        url = hf_hub_url(self.repository, name, revision=commit)
+        try:
+            return get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size or 0
+        except errors.EntryNotFoundError:
+            return 0
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
