@@ -3,14 +3,15 @@
 import multiprocessing
 import os
 import socket
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from unittest.mock import patch
 
 import pytest
 
-from lorahost.engine.nodes.connection import Ready, Start
+from lorahost.engine.nodes.connection import NodeConnection, Ready, Start
 from lorahost.engine.nodes.link import NodeLink
 from lorahost.engine.nodes.rendezvous import connect_to_first_node
 from lorahost.errors import CheckpointError, EngineError, LorahostError, SettingsError
@@ -110,7 +111,21 @@ def test_a_node_that_vanishes_is_named(replica):
     (first, stack), (_, other) = (one.result() for one in meeting)
     vanishing.close()
     with other:
-        assert first.has_ended.wait(60) and error_after(stack) == "Node 2 was lost: its process ended."
+        assert first.has_ended.wait(60) and error_after(stack).startswith(
+            "Node 2 was lost: its process ended"
+        )
+
+
+@pytest.mark.parametrize(
+    ("resets", "cause"), [(False, "its process ended"), (True, "its process ended, or the network failed")]
+)
+def test_a_reset_is_not_blamed_on_the_process_alone(resets, cause):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as peer:
+            connection = NodeConnection(listener.accept()[0])
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+        with closing(connection), pytest.raises(ConnectionError, match=f"^{cause}$"):
+            connection.receive(60)
 
 
 def test_a_health_check_and_a_restarted_node_do_not_spoil_the_meeting(replica):

@@ -127,7 +127,8 @@ def kill_the_engine_core(first, _):
 
 
 def cut_the_cable(first, _):
-    first.machine.ip("link", "set", "port0", "nomaster")
+    # Only taking the port out of the bridge would still let packets in.
+    first.machine.ip("link", "set", "port0", "down")
     return "Node 1 was lost: it has not answered", "Node 0 was lost: it has not answered"
 
 

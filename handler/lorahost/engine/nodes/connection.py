@@ -98,7 +98,8 @@ class NodeConnection:
         try:
             line = self._lines.readline(_LONGEST_LINE)
         except ConnectionResetError:
-            line = b""
+            # A peer that no longer hears this node sends a reset too, though it is alive.
+            raise ConnectionError("its process ended, or the network failed") from None
         except OSError:
             raise ConnectionError(f"it has not answered for {timeout or SILENCE_SECONDS:g} s") from None
         if not line:
