@@ -111,9 +111,9 @@ def test_a_node_that_vanishes_is_named(replica):
     (first, stack), (_, other) = (one.result() for one in meeting)
     vanishing.close()
     with other:
-        assert first.has_ended.wait(60) and error_after(stack).startswith(
-            "Node 2 was lost: its process ended"
-        )
+        assert first.has_ended.wait(60)
+        # It closes with `Start` unread, which sends a reset.
+        assert error_after(stack) == "Node 2 was lost: its process ended, or the network failed."
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def kill_the_engine_core(first, _):
 
 
 def cut_the_cable(first, _):
-    # Only taking the port out of the bridge would still let packets in.
+    # Down, as a port that has merely left the bridge still lets packets in.
     first.machine.ip("link", "set", "port0", "down")
     return "Node 1 was lost: it has not answered", "Node 0 was lost: it has not answered"
 

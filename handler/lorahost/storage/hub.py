@@ -118,8 +118,8 @@ class HubRepository(Source):
     def _unlisted_size(self, name: str, commit: str) -> int:
         """The size of a file for which a mirror lists none, or 0.
 
-        Only a base's weights are worth a request each, as memory is estimated from them. An adapter is
-        measured once it is downloaded.
+        Only weights at start-up are worth a request each, as a base's memory is estimated from them. An
+        adapter is measured once it is downloaded.
         """
         if not self._at_start_up or "/" in name or not name.endswith((".safetensors", ".bin")):
             return 0
